@@ -1,0 +1,24 @@
+"""Puts gdn-decode's kernels into a host, on disk or for the current process."""
+
+from .errors import PatchError
+
+__version__ = "0.1.0"
+__all__ = ["PatchError", "patch", "unpatch"]
+
+
+def patch(host: str = "vllm", *, force: bool = False) -> list[str]:
+    """Patch the host in this process, and return the names of the replacements.
+
+    Call it before the engine captures its CUDA graphs. Spawned workers do not inherit it.
+    Raises PatchError if nothing can be replaced; `force` is `apply --force`.
+    """
+    from .hosts import runtime
+
+    return runtime.patch(host, force)
+
+
+def unpatch() -> None:
+    """Give this process the host's own functions back, whichever way it was patched."""
+    from .hosts import rebind
+
+    rebind.restore_all()

@@ -1,0 +1,175 @@
+"""The command line. It prints, and decides nothing."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from enum import Enum
+from typing import Annotated
+
+import typer
+
+from . import __version__, display
+from .errors import PatchError
+from .hosts import host_named
+from .install import apply as applying
+from .install import locate
+from .install import revert as reverting
+from .install import status as inspecting
+from .measure import machine
+
+app = typer.Typer(
+    help="Faster Gated DeltaNet decode kernels for vLLM. Start with `check`, then `apply`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Mode(str, Enum):
+    file = "file"
+    plugin = "plugin"
+
+
+class StateDtype(str, Enum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+HostOption = Annotated[str, typer.Option(help="The server to work on.")]
+PythonOption = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="The Python that runs the server, if it is not this one."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
+
+
+@contextlib.contextmanager
+def _plain_errors(exit_code: int = 1) -> Iterator[None]:
+    try:
+        yield
+    except PatchError as error:
+        display.error(str(error))
+        raise typer.Exit(exit_code) from None
+    except OSError as error:
+        display.error(f"{error}. Check that path and its permissions, then run this again.")
+        raise typer.Exit(exit_code) from None
+
+
+@app.command()
+def apply(
+    mode: Annotated[
+        Mode,
+        typer.Option(
+            help="file appends a block to two modules; plugin changes no file of the host."
+        ),
+    ] = Mode.file,
+    host: HostOption = "vllm",
+    python: PythonOption = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the changes; make none.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also replace code that no tested release has.")
+    ] = False,
+) -> None:
+    """Put the kernels into an installed vLLM."""
+    with _plain_errors():
+        environment = locate.probe(host_named(host), python)
+        applied = applying.apply(environment, mode.value, force=force, dry_run=dry_run)
+    display.applied(applied, mode.value, dry_run)
+    for obstacle in inspecting.obstacles(environment, applied.verdict.row, mode.value, os.environ):
+        display.say(f"In the way: {obstacle}", "yellow")
+
+
+@app.command()
+def revert(host: HostOption = "vllm", python: PythonOption = None) -> None:
+    """Take the kernels out again, and remove all that `apply` left."""
+    with _plain_errors():
+        report = reverting.revert(locate.probe(host_named(host), python))
+    display.say("\n".join(report))
+
+
+@app.command()
+def status(
+    host: HostOption = "vllm", python: PythonOption = None, as_json: JsonOption = False
+) -> None:
+    """Say what a server started now would run.
+
+    Exit code: 0 patched, 1 stock, 3 removed by an upgrade, 4 broken, 5 blocked, 6 no host.
+    """
+    with _plain_errors(inspecting.State.NO_HOST):
+        environment = locate.probe(host_named(host), python)
+    with _plain_errors(inspecting.State.BROKEN):
+        found = inspecting.status(environment, os.environ)
+    if as_json:
+        print(
+            json.dumps({"format": 1, **asdict(found), "state": found.state.name.lower()}, indent=2)
+        )
+    else:
+        display.status(found, environment.host.title)
+    raise typer.Exit(found.state.value)
+
+
+@app.command()
+def check() -> None:
+    """Run the kernels against the reference, on this machine's GPU or without one."""
+    with _plain_errors():
+        device = machine.prepare()
+    from .measure.check import cases
+
+    results = [case() for case in display.progress(cases(device), "Checking")]
+    display.checked(results, machine.describe(device))
+    raise typer.Exit(0 if all(result.passed for result in results) else 1)
+
+
+@app.command()
+def bench(
+    heads: Annotated[
+        list[str] | None, typer.Option(metavar="KEY,VALUE", help="Head counts; repeatable.")
+    ] = None,
+    state: Annotated[list[StateDtype] | None, typer.Option(help="State dtype; repeatable.")] = None,
+    batch: Annotated[list[int] | None, typer.Option(min=1, help="Batch size; repeatable.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time the kernels beside the installed vLLM's, by default for all of Qwen's shapes."""
+    with _plain_errors(), contextlib.redirect_stdout(sys.stderr):  # vLLM logs to stdout
+        if machine.prepare() != "cuda":
+            raise PatchError("`bench` needs a GPU, and torch sees none. `check` runs without one.")
+        from .measure import bench as timed
+        from .measure.peers import installed_stock
+
+        stock = installed_stock()
+        todo = timed.cells(stock, heads or [], [s.value for s in state or []], batch or [])
+        report = {
+            "format": timed.FORMAT,
+            "machine": machine.describe("cuda"),
+            "stock": stock.name if stock else None,
+            "cells": [asdict(cell()) for cell in display.progress(todo, "Timing")],
+            "python_us": timed.python_time(stock),
+        }
+    if as_json:
+        print(json.dumps(report))
+    else:
+        display.benched(report)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gdn-decode {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass

@@ -1,0 +1,129 @@
+"""What the commands print for people."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+
+from .install.apply import Applied
+from .install.changes import Remove
+from .install.status import State, Status
+
+if TYPE_CHECKING:
+    from .measure.check import Result
+
+T = TypeVar("T")
+
+# Paths and commands must stay as they are: no markup, no emoji codes, no wrapping.
+_PLAIN: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+_out = Console(**_PLAIN)
+_err = Console(stderr=True, **_PLAIN)
+
+_HEADLINES = {
+    State.PATCHED: ("Patched", "green"),
+    State.STOCK: ("Not patched", ""),
+    State.REMOVED: ("Not patched any more", "yellow"),
+    State.BROKEN: ("The patch is not in working order", "red"),
+    State.BLOCKED: ("Patched, but something is in the way", "yellow"),
+    State.NO_HOST: ("Nothing to patch", "red"),
+}
+
+
+def say(text: str, style: str = "") -> None:
+    _out.print(text, style=style, soft_wrap=True)
+
+
+def error(text: str) -> None:
+    _err.print(f"Error: {text}", style="red", soft_wrap=True)
+
+
+def progress(work: Sequence[T], label: str) -> Iterable[T]:
+    return track(work, label, console=_err, transient=_err.is_terminal)
+
+
+def _replacements(accepted: dict[str, str], refused: dict[str, str]) -> None:
+    for name, grounds in accepted.items():
+        say(f"  + {name}: {grounds}")
+    for name, why in refused.items():
+        say(f"  - {name} stays stock: {why}", "yellow")
+
+
+def applied(result: Applied, mode: str, dry_run: bool) -> None:
+    installed = result.verdict.installed
+    verb = "Already patched:" if not result.changes else "Would patch" if dry_run else "Patched"
+    say(f"{verb} {installed} at {installed.package}, in {mode} mode", "bold")
+    _replacements(result.verdict.accepted, result.verdict.refused)
+    if dry_run:
+        for change in result.changes:
+            say(f"Would {'remove' if isinstance(change, Remove) else 'write'} {change.path}", "dim")
+        for line in result.diff.splitlines():
+            say(line, {"+": "green", "-": "red"}.get(line[:1], ""))
+        say("This was a dry run: nothing was changed.")
+    else:
+        say("It takes effect when the server next starts. To revert, even without this download:")
+        say(f"  {result.revert_command}")
+
+
+def status(found: Status, title: str) -> None:
+    headline, colour = _HEADLINES[found.state]
+    say(headline, f"bold {colour}")
+    if found.location:
+        say(f"{title} {found.host_version} at {found.location}")
+    if found.mode:
+        say(f"gdn-decode {found.version}, {found.mode} mode")
+    _replacements(found.replaced, found.not_replaced)
+    for obstacle in found.obstacles:
+        say(f"In the way: {obstacle}", "yellow")
+    for note in found.notes:
+        say(note)
+
+
+def _machine(machine: dict[str, str]) -> None:
+    say(", ".join(value if key == "device" else f"{key} {value}" for key, value in machine.items()))
+
+
+def _table(labels: Sequence[str], numbers: Sequence[str], title: str | None = None) -> Table:
+    return Table(*labels, *(Column(n, justify="right") for n in numbers), title=title, box=None)
+
+
+def checked(results: Sequence["Result"], machine: dict[str, str]) -> None:
+    _machine(machine)
+    say("Relative error of the worst head against float64, and the limit for its dtype:")
+    table = _table(("kernel", "heads"), ("batch", "output", "limit", "state", "limit", ""))
+    for result in results:
+        errors = (f"{x:.1e}" for e in (result.output, result.state) for x in (e.value, e.limit))
+        verdict, style = ("ok", "") if result.passed else ("FAIL", "red")
+        table.add_row(
+            result.kernel, str(result.layer), str(result.batch), *errors, verdict, style=style
+        )
+    _out.print(table)
+    if failed := sum(not result.passed for result in results):
+        say(f"{failed} of {len(results)} checks failed. Do not apply the kernels here.", "bold red")
+    else:
+        say(f"All {len(results)} checks passed.", "bold green")
+
+
+def benched(report: dict[str, Any]) -> None:
+    _machine(report["machine"])
+    say(f"stock is {report['stock']}." if report["stock"] else "vLLM is not installed: no stock.")
+    for kernel, group in groupby(report["cells"], lambda cell: cell["kernel"]):
+        cells = list(group)
+        names = list(dict.fromkeys(name for cell in cells for name in cell["us"]))
+        ratios = [name for name in ("stock", "copy") if name in names]
+        numbers = ("batch", *names, *(f"{name}/ours" for name in ratios))
+        table = _table(("heads", "state"), numbers, f"{kernel}: microseconds per layer")
+        for cell in cells:
+            us = cell["us"]
+            figures = ["no memory"]
+            if us:
+                figures = [f"{us[n]:.2f}" for n in names] + [
+                    f"{us[n] / us['ours']:.2f}x" for n in ratios
+                ]
+            table.add_row(f"{cell['H']},{cell['HV']}", cell["state"], str(cell["batch"]), *figures)
+        _out.print(table)
+    for kernel, times in report["python_us"].items():
+        each = ", ".join(f"{name} {time}" for name, time in times.items())
+        say(f"{kernel}: microseconds of Python per call: {each}")

@@ -1,0 +1,83 @@
+"""Swaps functions in a running process, and swaps them back.
+
+Each replacement carries the function that it replaced. So there is no list to keep, and any
+copy of gdn_patch can undo the work of any other.
+"""
+
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any
+
+_STOCK = "__gdn_decode_stock__"
+
+
+def stock_of(function: Any) -> Any:
+    return getattr(function, _STOCK, function)
+
+
+def _bound_functions() -> Iterator[tuple[dict[str, Any], str, FunctionType]]:
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # Not vars(): that would set off lazy modules.
+            namespace = object.__getattribute__(module, "__dict__")
+            for name, value in list(namespace.items()):
+                if type(value) is FunctionType:
+                    yield namespace, name, value
+
+
+def here(namespace: dict[str, Any], name: str, ours: Callable[..., Any]) -> None:
+    setattr(ours, _STOCK, stock_of(namespace[name]))
+    namespace[name] = ours
+
+
+def everywhere(namespace: dict[str, Any], name: str, ours: Callable[..., Any]) -> None:
+    """Also in each module that has already imported the function, under whatever name."""
+    previous = namespace[name]
+    here(namespace, name, ours)
+    for other, alias, function in _bound_functions():
+        if function is previous:
+            other[alias] = ours
+
+
+class AfterImport(MetaPathFinder):
+    """Calls `callback` with a module's namespace as soon as the module has run."""
+
+    gdn_decode_hook = True
+
+    def __init__(self, modules: Collection[str], callback: Callable[[dict[str, Any]], None]):
+        self.modules, self.callback = modules, callback
+
+    def install(self) -> None:
+        _remove_hooks()
+        sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname not in self.modules:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (f.find_spec(fullname, path, target) for f in later)), None)
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                run(module)
+                if module.__name__ == fullname:
+                    self.callback(vars(module))
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+def _remove_hooks() -> None:
+    sys.meta_path[:] = [f for f in sys.meta_path if not getattr(f, "gdn_decode_hook", False)]
+
+
+def restore_all() -> None:
+    _remove_hooks()
+    for namespace, name, function in _bound_functions():
+        namespace[name] = stock_of(function)

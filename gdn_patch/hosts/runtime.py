@@ -1,0 +1,89 @@
+"""Patches the host in its own process. File mode, plugin mode and `patch()` all end here."""
+
+import functools
+import importlib
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..errors import PatchError
+from ..install import guard, locate, private
+from ..install.verdict import Verdict, judge
+from . import host_named, rebind
+
+
+class Patch:
+    def __init__(self, installed: locate.Installed, verdict: Verdict, how: str):
+        self.host, self.verdict = installed.host, verdict
+        verdict.require_any()
+        self.adapter = importlib.import_module(f".{self.host.package}_adapter", __package__)
+        self.roles = {verdict.row.modules[role]: role for role in self.host.patched_roles}
+        self.log = logging.getLogger(guard.logger_name(self.host))
+        self.line: str | None = (
+            f"gdn-decode {__version__} in {installed} ({how}) replaced: "
+            + ", ".join(verdict.accepted)
+            + "".join(f"; not {name}: {why}" for name, why in verdict.refused.items())
+        )
+
+    def attach(self, namespace: dict[str, Any]) -> None:
+        role = self.roles[namespace["__name__"]]
+        self.adapter.attach(role, namespace, self.verdict.row, self.verdict.accepted)
+        if self.line:
+            self.log.info("%s", self.line)
+            self.line = None
+
+    def attach_now_or_on_import(self) -> None:
+        # Importing the modules ourselves could initialise CUDA in a process that has yet to fork.
+        rebind.AfterImport(self.roles, self._attach_or_warn).install()
+        for name in self.roles:
+            if name in sys.modules:
+                self.attach(vars(sys.modules[name]))
+
+    def _attach_or_warn(self, namespace: dict[str, Any]) -> None:
+        try:
+            self.attach(namespace)
+        except Exception as error:  # an import of the host must never fail because of us
+            self.log.warning("gdn-decode left %s stock: %r", namespace["__name__"], error)
+
+
+def _disabled(host_name: str) -> bool:
+    if disabled := guard.disabled(os.environ):
+        log = logging.getLogger(guard.logger_name(host_named(host_name)))
+        log.info("gdn-decode replaced nothing, because %s is set", guard.DISABLE)
+    return disabled
+
+
+def patch(host_name: str, force: bool) -> list[str]:
+    installed = locate.this_process(host_named(host_name)).require_host()
+    if _disabled(host_name):
+        return []
+    verdict = judge(installed, force=force)
+    Patch(installed, verdict, "this process").attach_now_or_on_import()
+    return list(verdict.accepted)
+
+
+@functools.cache
+def _applied_patch(host_name: str, folder: Path) -> Patch | None:
+    if _disabled(host_name):
+        return None
+    record = private.verify(folder)
+    installed = locate.this_process(host_named(host_name)).require_host()
+    return Patch(installed, judge(installed, forced_code=record.forced_code), f"{record.mode} mode")
+
+
+def start(host_name: str, folder: Path, caller_format: int, namespace: Any = None) -> None:
+    """What `apply`'s guard calls: with its module's namespace, or without from the plugin.
+
+    The guard turns any exception into one warning.
+    """
+    if caller_format != guard.FORMAT:
+        raise PatchError(f"{folder} and the code that calls it come from different versions")
+    if (applied := _applied_patch(host_name, folder)) is None:
+        return
+    if namespace is None:
+        applied.attach_now_or_on_import()
+    else:
+        applied.attach(namespace)

@@ -1,0 +1,88 @@
+"""The `apply` command."""
+
+import difflib
+import os
+import shlex
+from dataclasses import dataclass
+
+from .. import __version__
+from . import changes, file_mode, plugin_mode, private, record
+from .changes import Change, Link, Write
+from .locate import Environment, Installed
+from .verdict import Verdict, judge
+
+
+@dataclass(frozen=True)
+class Applied:
+    verdict: Verdict
+    changes: list[Change]  # empty if all was in place
+    diff: str  # of the host's own files
+    revert_command: str
+
+
+def apply(environment: Environment, mode: str, *, force: bool, dry_run: bool) -> Applied:
+    installed = environment.require_host()
+    with changes.locked([installed.site]):
+        verdict = judge(installed, force=force)
+        verdict.require_any()
+        planned = _plan(installed, verdict, mode, force)
+        diff = _diff(installed, planned)
+        if not dry_run:
+            changes.make_all(planned)
+    script = installed.site / installed.host.private_package / private.REVERT_SCRIPT
+    return Applied(verdict, planned, diff, shlex.join([environment.python, str(script)]))
+
+
+def _plan(installed: Installed, verdict: Verdict, mode: str, force: bool) -> list[Change]:
+    host, site = installed.host, installed.site
+    folder = site / host.private_package
+    like = installed.package / "__init__.py"
+    earlier = record.read_if_sound(folder)
+    modules = [verdict.row.modules[role] for role in host.patched_roles] if mode == "file" else []
+
+    files = private.code_to_install(host)
+    our_code = private.digest(files)
+    entries = {}
+    for module in modules:
+        entry = earlier.files.get(module) if earlier else None
+        backup, entries[module] = file_mode.describe(installed.source(module), host, entry)
+        files[private.backup_name(module)] = backup
+    files[record.NAME] = record.Record(
+        version=__version__,
+        mode=mode,
+        host_version=installed.version,
+        package=os.path.relpath(installed.package, site),
+        our_code=our_code,
+        forced_code=verdict.code if force else None,
+        files=entries,
+    ).encode()
+
+    # The old mode goes while its record is still there; the new one comes once ours is whole.
+    ours = private.plan(folder, files, like)
+    in_host = file_mode.plan(host, installed.package, modules, earlier)
+    if mode == "file":
+        planned = plugin_mode.plan_removal(host, site) + ours + in_host
+    else:
+        planned = in_host + ours + plugin_mode.plan(host, site, like)
+
+    finished = folder / private.FINISHED
+    if not planned and finished.exists():
+        return []
+    return [*changes.remove(finished), *planned, Write(finished, b"", like)]
+
+
+def _diff(installed: Installed, planned: list[Change]) -> str:
+    lines: list[str] = []
+    for change in planned:
+        if isinstance(change, Write | Link) and change.path.is_relative_to(installed.package):
+            path = change.path
+            new = (
+                change.content
+                if isinstance(change, Write)
+                else (path.parent / change.target).read_bytes()
+            )
+            before, after = (
+                text.decode(errors="replace").splitlines() for text in (path.read_bytes(), new)
+            )
+            lines += difflib.unified_diff(before, after, str(path), str(path), lineterm="")
+    return "\n".join(lines)

@@ -1,0 +1,94 @@
+"""Hashes of a host's code that ignore comments, docstrings, formatting and the Python version."""
+
+import ast
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from ..hosts.table import Piece
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def _canonical(node: object) -> object:
+    """Like ast.dump, whose output changes whenever Python adds a field."""
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, list):
+        return [_canonical(item) for item in node if not _says_nothing(item)]
+    if isinstance(node, ast.AST):
+        fields = [(name, _canonical(value)) for name, value in ast.iter_fields(node)]
+        return type(node).__name__, sorted(f for f in fields if f[1] not in (None, []))
+    if isinstance(node, str):
+        return ascii(node)
+    return node
+
+
+def _says_nothing(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _bound_names(node: ast.AST) -> Iterator[str]:
+    """What a module-level statement defines, imports or assigns; attributes count too."""
+    if isinstance(node, Function | ast.ClassDef):
+        yield node.name
+    elif isinstance(node, ast.alias):
+        yield node.asname or node.name.partition(".")[0]
+    elif isinstance(node, ast.Name | ast.Attribute) and not isinstance(node.ctx, ast.Load):
+        yield node.id if isinstance(node, ast.Name) else node.attr
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _bound_names(child)
+
+
+def _global_names(node: ast.AST) -> set[str]:
+    nodes = list(ast.walk(node))
+    names = [n for n in nodes if isinstance(n, ast.Name)]
+    local = {n.arg for n in nodes if isinstance(n, ast.arg)}
+    if isinstance(node, Function):
+        local |= {n.id for n in names if isinstance(n.ctx, ast.Store)}
+    return {n.id for n in names} - local
+
+
+def _single_imports(statement: ast.stmt) -> Iterable[ast.stmt]:
+    """Split `import a, b`, so that a name's neighbours and their order do not count."""
+    if isinstance(statement, ast.Import):
+        return [ast.Import([alias]) for alias in statement.names]
+    if isinstance(statement, ast.ImportFrom):
+        return [ast.ImportFrom(statement.module, [a], statement.level) for a in statement.names]
+    return [statement]
+
+
+class Module:
+    def __init__(self, source: bytes):
+        self.bindings: dict[str, list[ast.stmt]] = defaultdict(list)
+        self.functions: list[Function] = []  # methods too
+        for top in ast.parse(source).body:
+            for statement in _single_imports(top):
+                for name in set(_bound_names(statement)):
+                    self.bindings[name].append(statement)
+            members = top.body if isinstance(top, ast.ClassDef) else [top]
+            self.functions += [member for member in members if isinstance(member, Function)]
+
+    def find(self, piece: Piece) -> list[Function]:
+        if piece.kind == "callers":
+            return [f for f in self.functions if piece.name in _global_names(f)]
+        return [f for f in self.functions if f.name == piece.name]
+
+    def fingerprint(self, piece: Piece) -> str:
+        """Covers the piece and, transitively, each module-level name that it uses."""
+        functions = self.find(piece)
+        reached = {piece.name, *(f.name for f in functions)}
+        reached = reached.union(*map(_global_names, functions))
+        pending = list(reached)
+        while pending:
+            for statement in self.bindings[pending.pop()]:
+                new = _global_names(statement) - reached
+                reached |= new
+                pending += new
+        code = [functions, *(self.bindings[name] for name in sorted(reached))]
+        return hashlib.sha256(repr(_canonical(code)).encode()).hexdigest()[:16]
+
+
+def parameters(function: Function) -> tuple[str, ...]:
+    return tuple(node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg))

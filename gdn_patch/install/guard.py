@@ -1,0 +1,42 @@
+"""The few lines through which a host calls our private package, in either mode.
+
+They live outside that package, so that the host starts as stock when the package does not load.
+"""
+
+from collections.abc import Mapping
+
+from ..hosts.table import Host
+
+FORMAT = 1
+DISABLE = "GDN_DECODE_DISABLE"
+
+_TEMPLATE = """\
+try:
+    __import__("{package}").start({arguments})
+except Exception as _gdn_error:
+    _gdn_log = __import__("logging").getLogger("{logger}")
+    if not hasattr(_gdn_log, "gdn_warned"):
+        _gdn_log.gdn_warned = True
+        _gdn_log.warning(
+            "gdn-decode is not active, so {title} runs as stock. "
+            "Run gdn-decode's `apply` again, or its `revert`. Cause: %s", _gdn_error
+        )
+"""
+
+
+def logger_name(host: Host) -> str:
+    return f"{host.package}.gdn_decode"  # under the host's logger, to share its handlers
+
+
+def disabled(environ: Mapping[str, str]) -> bool:
+    return environ.get(DISABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def code(host: Host, *, with_namespace: bool) -> str:
+    arguments = f"{FORMAT}, globals()" if with_namespace else f"{FORMAT}"
+    return _TEMPLATE.format(
+        package=host.private_package,
+        arguments=arguments,
+        logger=logger_name(host),
+        title=host.title,
+    )

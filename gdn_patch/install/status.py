@@ -1,0 +1,147 @@
+"""The `status` command: what a server started now, with these variables, would run."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packaging.version import Version
+
+from ..errors import PatchError
+from ..hosts.table import Row
+from . import file_mode, guard, plugin_mode, private, record
+from .locate import Environment, Installed
+from .revert import host_history
+from .verdict import judge
+
+
+class State(enum.IntEnum):
+    """The values are `status`'s exit codes; 2 is a usage error."""
+
+    PATCHED = 0
+    STOCK = 1
+    REMOVED = 3  # by an upgrade or a reinstall
+    BROKEN = 4
+    BLOCKED = 5  # patched, but a setting keeps our kernels from running
+    NO_HOST = 6
+
+
+@dataclass
+class Status:
+    host: str
+    python: str
+    state: State = State.STOCK
+    host_version: str | None = None
+    location: str | None = None
+    mode: str | None = None
+    version: str | None = None  # of the gdn-decode that was applied
+    replaced: dict[str, str] = field(default_factory=dict)  # name -> on what grounds
+    not_replaced: dict[str, str] = field(default_factory=dict)  # name -> why
+    obstacles: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def status(environment: Environment, environ: Mapping[str, str]) -> Status:
+    found = Status(environment.host.package, environment.python)
+    try:
+        installed = environment.require_host()
+    except PatchError as error:
+        found.state = State.NO_HOST
+        found.notes.append(str(error))
+        if sites := environment.our_sites():
+            found.notes.append(f"gdn-decode's files remain in {sites[0]}. `revert` removes them.")
+        return found
+
+    found.host_version, found.location = installed.version, str(installed.package)
+    try:
+        row = _inspect(installed, found)
+    except PatchError as error:
+        found.state = State.BROKEN
+        found.notes.append(f"{str(error).rstrip('.')}. Run `apply` to mend it, or `revert`.")
+        return found
+    if row:
+        found.obstacles = obstacles(environment, row, found.mode, environ)
+        found.state = State.BLOCKED if found.obstacles else State.PATCHED
+    return found
+
+
+def _inspect(installed: Installed, found: Status) -> Row | None:
+    """Fill in `found`, and return the host's row if the patch is in place."""
+    host, site = installed.host, installed.site
+    folder = site / host.private_package
+    with_blocks = file_mode.originals(host, installed.package)
+    if not private.plan_removal(folder):  # nothing of it exists
+        if with_blocks or plugin_mode.plan_removal(host, site):
+            raise PatchError(f"{folder} is missing, so {host.title} starts as stock")
+        found.notes.append(_what_apply_would_do(installed))
+        return None
+    if not (folder / private.FINISHED).exists():
+        raise PatchError("An `apply` or a `revert` was interrupted, or is still running")
+
+    applied = private.verify(folder)
+    found.mode, found.version = applied.mode, applied.version
+    if applied.mode == "file" and not with_blocks:
+        found.state = State.REMOVED
+        found.notes.append(
+            f"{host_history(host, applied, installed)}, which removed the patch. "
+            "Run `apply` again, or `revert` to clear away what is left."
+        )
+        return None
+    if with_blocks.keys() != applied.files.keys():
+        raise PatchError("One of the patched files has lost its block")
+    if applied.mode == "plugin" and plugin_mode.plan(host, site, like=folder):
+        raise PatchError("The plugin's files were removed or changed")
+
+    verdict = judge(installed, forced_code=applied.forced_code)
+    verdict.require_any()
+    found.replaced, found.not_replaced = verdict.accepted, verdict.refused
+    found.notes += _remarks(installed, folder, applied)
+    return verdict.row
+
+
+def _what_apply_would_do(installed: Installed) -> str:
+    try:
+        verdict = judge(installed)
+        verdict.require_any()
+    except PatchError as error:
+        return str(error)
+    return f"`apply` would replace: {', '.join(verdict.accepted)}."
+
+
+def _remarks(installed: Installed, folder: Path, applied: record.Record) -> list[str]:
+    remarks = []
+    if installed.version != applied.host_version:
+        remarks.append(
+            f"{host_history(installed.host, applied, installed)}; the patch still holds."
+        )
+    if applied.our_code != private.digest(private.code_to_install(installed.host)):
+        remarks.append(
+            "Another build of gdn-decode was applied, whose start-up line may differ from this "
+            "report. `apply` installs this one."
+        )
+    if not all((folder / private.backup_name(module)).exists() for module in applied.files):
+        remarks.append("A backup is missing. `revert` does not need it; `apply` writes it again.")
+    return remarks
+
+
+def obstacles(
+    environment: Environment, row: Row, mode: str | None, environ: Mapping[str, str]
+) -> list[str]:
+    host = environment.host
+    found = host.obstacles(environ, row)
+    if guard.disabled(environ):
+        found.append(f"{guard.DISABLE} is set, so the server starts as stock. Unset it.")
+    allowed = environ.get(host.plugin_allowlist)
+    if (
+        mode == "plugin"
+        and allowed is not None
+        and plugin_mode.ENTRY_POINT not in allowed.split(",")
+    ):
+        found.append(
+            f"{host.plugin_allowlist} is set and does not list {plugin_mode.ENTRY_POINT}. "
+            "Add it, or use file mode."
+        )
+    for triton in environment.distributions("triton")[:1]:
+        if Version(triton.version).release < (3, 6):
+            found.append(f"Triton {triton.version} is installed; the kernels need 3.6 or newer.")
+    return found

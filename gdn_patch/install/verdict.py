@@ -1,0 +1,139 @@
+"""The version check: which replacements may go into this copy of the host.
+
+A fork may keep its release's number, so the code is always compared, whatever the version says.
+"""
+
+import hashlib
+import json
+import sys
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from ..errors import PatchError
+from ..hosts.table import Piece, Replacement, Row
+from . import blocks, fingerprint
+from .locate import Installed
+
+
+@dataclass(frozen=True)
+class Verdict:
+    installed: Installed
+    row: Row
+    accepted: dict[str, str]  # replacement -> on what grounds
+    refused: dict[str, str]  # replacement -> why not
+    code: str  # one hash of all the host's code that was compared
+
+    def require_any(self) -> None:
+        if not self.accepted:
+            name, why = next(iter(self.refused.items()))
+            raise PatchError(
+                f"Nothing in {self.installed} can be replaced. {name}: {why}. "
+                f"{_tested(self.installed)}"
+            )
+
+
+class Sources:
+    """The host's code as one row of its table locates it, less our own blocks."""
+
+    def __init__(self, installed: Installed, row: Row):
+        self.paths = {role: installed.source(module) for role, module in row.modules.items()}
+        self.replacements = installed.host.replacements
+        self.fingerprints: dict[str, str] = {}
+        self.faults: dict[Piece, str] = {}  # what --force cannot override
+        modules: dict[str, fingerprint.Module] = {}
+        for piece in dict.fromkeys(p for r in self.replacements for p in r.pieces):
+            path = self.paths[piece.role]
+            try:
+                if piece.role not in modules:
+                    source = blocks.without(path.read_bytes(), path, installed.host)
+                    modules[piece.role] = fingerprint.Module(source)
+                self._read(piece, modules[piece.role])
+            except FileNotFoundError:
+                self.faults[piece] = f"{path} is missing"
+            except (SyntaxError, ValueError) as error:
+                python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+                self.faults[piece] = f"{python} cannot parse {path} ({error})"
+
+    def _read(self, piece: Piece, module: fingerprint.Module) -> None:
+        file = self.paths[piece.role].name
+        if not (functions := module.find(piece)):
+            verb = "calls" if piece.kind == "callers" else "defines"
+            self.faults[piece] = f"{file} no longer {verb} {piece.name}"
+        elif piece.parameters not in (None, found := fingerprint.parameters(functions[-1])):
+            self.faults[piece] = f"{piece.name} has other parameters ({', '.join(found)})"
+        else:
+            self.fingerprints[str(piece)] = module.fingerprint(piece)
+
+    def differences(self, replacement: Replacement, tested: dict[str, str]) -> list[Piece]:
+        return [p for p in replacement.pieces if self.fingerprints[str(p)] != tested.get(str(p))]
+
+
+def _tested(installed: Installed) -> str:
+    first, *_, last = installed.host.tested_releases()
+    return (
+        f"This gdn-decode was tested with {installed.host.title} {first} to {last}: "
+        "install one of those, or a newer gdn-decode."
+    )
+
+
+def _own_row(installed: Installed) -> Row | None:
+    """The row that the version number points to."""
+    try:
+        version = Version(installed.version)
+    except InvalidVersion:
+        return None
+    row = installed.host.row_for(version.release)
+    # A checkout without git tags calls itself 0.1.devN.
+    if row is None and not version.is_devrelease:
+        raise PatchError(f"{installed} is too old. {_tested(installed)}")
+    return row
+
+
+def _judge_row(installed: Installed, row: Row, force: bool, forced_code: str | None) -> Verdict:
+    host = installed.host
+    sources = Sources(installed, row)
+    code = hashlib.sha256(json.dumps(sources.fingerprints).encode()).hexdigest()
+    tested = {
+        version: fingerprints
+        for version, fingerprints in reversed(host.tested_releases().items())
+        if host.row_for(Version(version).release) == row
+    }
+    accepted: dict[str, str] = {}
+    refused: dict[str, str] = {}
+    for replacement in host.replacements:
+        name = replacement.name
+        if replacement.builds_on and replacement.builds_on not in accepted:
+            refused[name] = f"it builds on {replacement.builds_on}"
+        elif faults := [sources.faults[p] for p in replacement.pieces if p in sources.faults]:
+            refused[name] = faults[0]
+        else:
+            changes = {v: sources.differences(replacement, tested[v]) for v in tested}
+            nearest = min(changes, key=lambda v: (len(changes[v]), v != installed.version))
+            changed = " and ".join(
+                f"the {p.kind} of {p.name} in {sources.paths[p.role].name}"
+                for p in changes[nearest]
+            )
+            if not changed:
+                accepted[name] = f"same code as {host.title} {nearest}"
+            elif replacement.forcible and (force or forced_code == code):
+                accepted[name] = f"forced, despite changes to {changed}"
+            else:
+                hint = " (--force overrides this)" if replacement.forcible else ""
+                refused[name] = f"no tested release matches {changed}{hint}"
+    return Verdict(installed, row, accepted, refused, code)
+
+
+def judge(installed: Installed, *, force: bool = False, forced_code: str | None = None) -> Verdict:
+    """`forced_code` is an earlier Verdict.code: --force holds for that code, and not after it."""
+    own = _own_row(installed)
+    host = installed.host
+    # A nightly's number says little, so other rows count too, if their modules exist.
+    rows = [
+        row
+        for row in sorted(reversed(host.rows), key=lambda row: row != own)
+        if all(installed.source(row.modules[role]).is_file() for role in host.patched_roles)
+    ] or [own or host.rows[-1]]
+    matching = (row for row in rows if _judge_row(installed, row, False, None).accepted)
+    row = next(matching, rows[0]) if len(rows) > 1 else rows[0]
+    return _judge_row(installed, row, force, forced_code)

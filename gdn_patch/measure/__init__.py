@@ -1,0 +1,1 @@
+"""`check` and `bench`: the commands that run the kernels."""

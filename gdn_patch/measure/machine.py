@@ -1,0 +1,37 @@
+"""What the measurements run on."""
+
+import os
+import platform
+from importlib.util import find_spec
+
+from .. import __version__
+from ..errors import PatchError
+
+
+def prepare() -> str:
+    """Return the device to use. Call it before the kernels are imported."""
+    if missing := [name for name in ("torch", "triton", "numpy") if not find_spec(name)]:
+        raise PatchError(
+            f"This command needs {', '.join(missing)}. Run it in the server's environment, "
+            f"or: pip install {' '.join(missing)}"
+        )
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda"
+    os.environ["TRITON_INTERPRET"] = "1"
+    return "cpu"
+
+
+def describe(device: str) -> dict[str, str]:
+    import torch
+    import triton
+
+    on_gpu = device == "cuda"
+    return {
+        "device": torch.cuda.get_device_name() if on_gpu else "CPU (Triton's interpreter)",
+        "gdn-decode": __version__,
+        "torch": str(torch.__version__),
+        "triton": triton.__version__,
+        "python": platform.python_version(),
+    }

@@ -1,0 +1,57 @@
+"""How GPU time and Python time are measured."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+_REPLAYS = 15
+_FLUSH_BYTES = 256 << 20  # several times any L2 cache
+
+
+def graph_microseconds(contestants: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Each one's median time as a CUDA graph. Replays take turns, each on a flushed L2 cache."""
+    graphs = {}
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for name, run in contestants.items():
+            run()  # compiles
+            graphs[name] = graph = torch.cuda.CUDAGraph()
+            graph.capture_begin()  # torch.cuda.graph() would empty the allocator's cache each time
+            try:
+                run()
+            finally:
+                graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
+    for _ in range(1 + _REPLAYS):
+        for name, graph in graphs.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            flush.zero_()
+            start.record()
+            graph.replay()
+            end.record()
+            spans[name].append((start, end))
+    torch.cuda.synchronize()
+    return {
+        name: statistics.median(1e3 * start.elapsed_time(end) for start, end in pairs[1:])
+        for name, pairs in spans.items()
+    }
+
+
+def python_microseconds(contestants: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Each one's median time on the CPU per eager call, while the GPU keeps up."""
+    calls = 100
+    samples: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(_REPLAYS):
+        for name, run in contestants.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                run()
+            samples[name].append((time.perf_counter() - start) / calls * 1e6)
+    return {name: statistics.median(times) for name, times in samples.items()}
