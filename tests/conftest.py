@@ -1,0 +1,27 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from gdn_patch.measure import machine
+
+machine.prepare()  # without a GPU, turns on Triton's interpreter before any kernel is defined
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def make_env(tmp_path):
+    from support.envs import Env
+
+    return lambda version="0.35.0", name="env": Env(tmp_path / name, version)
+
+
+@pytest.fixture
+def env(make_env):
+    return make_env()

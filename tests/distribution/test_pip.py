@@ -1,0 +1,32 @@
+import sys
+import sysconfig
+
+import pytest
+
+from support.envs import run
+
+pytestmark = pytest.mark.download
+
+
+@pytest.fixture
+def git_url(source_copy):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "test"]):
+        run("git", *arguments, cwd=source_copy)
+    return f"git+{source_copy.as_uri()}"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+def test_it_installs_and_runs_outside_the_checkout(request, env, tmp_path, source):
+    install = ["-m", "pip", "--python", env.python, "install"]
+    run(sys.executable, *install, request.getfixturevalue(source))
+    command = env.folder / "bin/gdn-decode"
+    assert "Not patched" in run(command, "status", cwd=tmp_path, expect=1).output
+    assert "pip install torch triton" in run(command, "check", cwd=tmp_path, expect=1).output
+    run(command, "apply", cwd=tmp_path)
+    assert env.serve()["ours"]
+    run(command, "revert", cwd=tmp_path)
+
+    (env.site / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    located = run(env.python, "-c", "import gdn_decode; print(gdn_decode.__file__)", cwd=tmp_path)
+    assert located.stdout.startswith(str(env.site))

@@ -1,0 +1,74 @@
+"""vLLM with all of its dependencies (9 GB, kept in uv's cache), as a container build has it."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+from gdn_patch.hosts.vllm import VLLM
+from support.envs import ROOT, Env, run, serve, snapshot
+
+pytestmark = [
+    pytest.mark.download,
+    pytest.mark.xdist_group("real vLLM"),
+    pytest.mark.skipif(sys.version_info < (3, 11), reason="vLLM 0.35 needs Python 3.11"),
+]
+UV = (sys.executable, "-m", "uv", "pip")
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    env = Env(tmp_path_factory.mktemp("real") / "env", None)
+    run(*UV, "install", "--python", env.python, "--link-mode", "hardlink", "vllm==0.35.0", "pip")
+    yield env
+    shutil.rmtree(env.folder)
+
+
+def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env):
+    twin = make_env(None, "twin")  # hard-linked to the same files in uv's cache
+    run(
+        *UV,
+        "install",
+        "--python",
+        twin.python,
+        "--link-mode",
+        "hardlink",
+        "--no-deps",
+        "vllm==0.35.0",
+    )
+    before, top_level = snapshot(real.package), sorted(real.site.glob("[!_]*"))
+    stock = serve(real.python, VLLM.rows[-1])
+    assert not stock["ours"]
+    for mode, actions in (("file", []), ("file", ["spawn"]), ("plugin", ["spawn"])):
+        real.cli("apply", "--mode", mode)
+        assert snapshot(twin.package) == before
+        served = serve(real.python, VLLM.rows[-1], *actions)
+        assert served["ours"] and served["backend"]
+        assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
+        (line,) = served["log"]
+        assert f"({mode} mode) replaced: packed decode" in line
+    real.cli("revert")
+    assert snapshot(real.package) == before and sorted(real.site.glob("[!_]*")) == top_level
+    assert not real.private.exists()
+
+
+def test_the_documented_dockerfile_line_works_without_a_gpu(real):
+    (line,) = re.findall(
+        r"^RUN .*? (python3 /gdn-decode.*)", (ROOT / "docs/deploying.md").read_text(), re.M
+    )
+    path = f"{real.python.parent}:/usr/bin:/bin"
+    command = line.replace("/gdn-decode", '"$SOURCE"')
+    said = run("sh", "-c", command, SOURCE=str(ROOT), PATH=path, CUDA_VISIBLE_DEVICES="").output
+    assert f"Patched\nvLLM 0.35.0 at {real.package}" in said
+    real.cli("revert")
+
+
+def test_installing_our_wheel_upgrades_nothing(real, wheel):
+    def packages():
+        return {info.name for info in real.site.glob("*.dist-info")}
+
+    before = packages()
+    run(real.python, "-m", "pip", "install", wheel)
+    assert [name.partition("-")[0] for name in packages() ^ before] == ["gdn_decode"]
+    assert real.status(expect=1)["state"] == "stock"

@@ -1,0 +1,109 @@
+"""What only a GPU shows: graphs, streams, grid limits, compiles and allocations."""
+
+import pytest
+import torch
+import triton
+
+from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
+from gdn_patch.measure.inputs import Inputs, Layer
+from support.numerics import BF16, FP32, assert_packed_is_right, cloned, same_bits, slots
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_a_replayed_graph_follows_new_slots_and_padding(prefetch):
+    source = Inputs(Layer(), "cuda")
+    x = source.token(4) | source.weights_and_state(7) | {"ssm_state_indices": slots(1, 2, 3, 4)}
+    packed(**x, prefetch_state=prefetch)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        packed(**x, prefetch_state=prefetch)
+    x["ssm_state_indices"].copy_(slots(7, 2, 5, 0))
+    eager = cloned(x)
+    assert_packed_is_right(eager)
+    graph.replay()
+    assert same_bits(x["out"], eager["out"]) and same_bits(
+        x["initial_state"], eager["initial_state"]
+    )
+
+
+def test_more_heads_than_a_grids_second_axis_holds():
+    source = Inputs(Layer(16, 64), "cuda")
+    x = source.token(1024) | source.weights_and_state(1)
+    assert_packed_is_right(x | {"ssm_state_indices": slots(*[0] * 1023, 1)})
+
+
+@pytest.mark.parametrize("state_dtype", [FP32, BF16])
+def test_after_one_call_no_batch_compiles_synchronises_or_allocates(state_dtype, monkeypatch):
+    source = Inputs(Layer(2, 10, state_dtype=state_dtype), "cuda")
+    x = source.packed(512)
+    table = torch.stack([x["ssm_state_indices"]] * 7, dim=1)
+    packed(**source.packed(1))
+
+    compiles = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **hook: compiles.append(hook)
+    )
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for batch in range(1, 513):
+            rows = {name: x[name][-batch:] for name in ("mixed_qkv", "a", "b", "out")}
+            packed(**x | rows | {"ssm_state_indices": table[-batch:, 0]})
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not compiles
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("pools", [1, 2], ids=["one state", "two states in turn, prefetched"])
+def test_overlapping_launches_equal_launches_one_at_a_time(batch, pools):
+    def run(after_each):
+        layers = [Inputs(Layer(), "cuda", seed).packed(batch) for seed in range(pools)]
+        torch.cuda.synchronize()
+
+        def steps():
+            for _ in range(100):
+                for x in layers:
+                    packed(**x, prefetch_state=pools > 1)
+                    after_each()
+
+        return layers, steps
+
+    expected, steps = run(torch.cuda.synchronize)
+    steps()
+    layers, steps = run(lambda: None)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        steps()
+    graph.replay()
+    for got, wanted in zip(layers, expected, strict=True):
+        assert same_bits(got["initial_state"], wanted["initial_state"])
+
+
+def test_it_runs_on_the_current_stream():
+    x = Inputs(Layer(), "cuda").packed(2)
+    expected = cloned(x)
+    packed(**expected)
+    packed(**Inputs(Layer(), "cuda").packed(2))  # remembered from the default stream
+    qkv = x["mixed_qkv"].clone()
+    x["mixed_qkv"].zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        x["mixed_qkv"].copy_(qkv)
+        packed(**x)
+    torch.cuda.synchronize()
+    assert same_bits(x["out"], expected["out"])
+
+
+def test_torch_compile_does_not_copy_the_pool():
+    x = Inputs(Layer(), "cuda").packed(64)
+    compiled = torch.compile(packed, fullgraph=True)
+    compiled(**x)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    compiled(**x)
+    assert torch.cuda.max_memory_allocated() - before < Layer().state_bytes

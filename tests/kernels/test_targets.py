@@ -1,0 +1,22 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.envs import ROOT, our_path
+
+
+@pytest.mark.parametrize("target", ["cuda 80", "cuda 90", "cuda 100", "cuda 121", "hip gfx942"])
+def test_every_schedule_compiles_to_sound_code(target):
+    environ = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": our_path()}
+    command = [sys.executable, ROOT / "tests/support/compile_for.py", *target.split()]
+    lines = subprocess.check_output(command, env=environ, text=True).splitlines()
+    assert len(lines) >= 6
+    for kernel in map(json.loads, lines):
+        assert kernel["wide_loads"] and kernel["waits"], kernel
+        assert not (kernel["qwen"] and kernel["spilled"]), kernel
+        # While the previous kernel runs: no writes ever, and no reads without the promise.
+        assert not kernel["acts_early"], kernel
+        assert kernel["promised"] or not kernel["loads_early"], kernel

@@ -1,0 +1,111 @@
+import json
+import sys
+
+import pytest
+
+from gdn_patch import display
+from gdn_patch.measure import check
+from support.envs import ROOT, run
+from support.numerics import ON_GPU
+
+SCRIPT = ROOT / "apply_kernel.py"
+
+
+@pytest.mark.download
+def test_status_at_a_glance(env):
+    assert "`apply` would replace: packed decode" in env.cli("status", expect=1)
+    env.cli("apply")
+    said = env.cli("status")
+    assert all(s in said for s in ("Patched", f"vLLM 0.35.0 at {env.package}", "file mode"))
+    found = env.status()
+    assert (found["format"], found["state"], found["python"]) == (1, "patched", str(env.python))
+    assert found["replaced"]["packed decode"] == "same code as vLLM 0.35.0"
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(
+    ("mode", "name", "value", "blocked"),
+    [
+        ("file", "GDN_DECODE_DISABLE", "1", True),
+        ("file", "GDN_DECODE_DISABLE", "0", False),
+        ("file", "VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE", "0", True),
+        ("file", "VLLM_ROCM_USE_AITER", "True", True),
+        ("file", "VLLM_PLUGINS", "", False),
+        ("plugin", "VLLM_PLUGINS", "", True),
+        ("plugin", "VLLM_PLUGINS", "other,gdn_decode", False),
+    ],
+)
+def test_settings_that_keep_ours_from_running(env, mode, name, value, blocked):
+    assert (name in env.cli("apply", "--mode", mode, **{name: value})) == blocked
+    found = env.status(expect=5 if blocked else 0, **{name: value})
+    assert any(name in obstacle for obstacle in found["obstacles"]) == blocked
+
+
+@pytest.mark.download
+def test_the_file_commands_import_no_torch_and_open_no_connection(env):
+    program = f"""
+import runpy, sys
+def refuse(event, arguments):
+    assert event != "socket.connect"
+    assert event != "import" or arguments[0] not in ("torch", "triton", "vllm", "kernels")
+sys.addaudithook(refuse)
+runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
+"""
+    for command in ("apply", "status", "revert"):
+        run(sys.executable, "-c", program, command, "--python", env.folder)
+
+
+def test_without_vllm(make_env):
+    env = make_env(None)
+    assert "--python PATH" in env.cli("apply", expect=1)
+    assert "is not installed" in env.cli("revert")
+    assert env.status(expect=6)["state"] == "no_host"
+
+
+def test_without_typer(make_env):
+    said = run(make_env(None).python, SCRIPT, "apply", expect=1).output
+    assert "-m pip install typer" in said and "--python" in said
+
+
+@pytest.mark.parametrize("python", ["/no/such/python", "/bin/true", str(SCRIPT)])
+def test_a_python_that_is_none(python):
+    assert (
+        "Give --python" in run(sys.executable, SCRIPT, "apply", "--python", python, expect=1).output
+    )
+
+
+def test_an_unknown_host():
+    assert (
+        "Choose from: vllm" in run(sys.executable, SCRIPT, "apply", "--host", "x", expect=1).output
+    )
+
+
+def test_check_passes_with_or_without_a_gpu():
+    assert "checks passed" in run(sys.executable, SCRIPT, "check", TRITON_INTERPRET="0").stdout
+
+
+@pytest.mark.parametrize("factor", [1.0001, float("nan")])
+def test_check_catches_a_slightly_wrong_kernel(monkeypatch, factor):
+    name = "fused_recurrent_gated_delta_rule_packed_decode"
+
+    def wrong(**arguments):
+        out, state = getattr(check.gdn_decode.reference, name)(**arguments)
+        return out, state * factor
+
+    monkeypatch.setattr(check.gdn_decode, name, wrong)
+    assert not check.cases("cpu")[0]().passed
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
+def test_bench_without_a_gpu_points_to_check():
+    assert "`check` runs without one" in run(sys.executable, SCRIPT, "bench", expect=1).output
+
+
+@pytest.mark.gpu
+def test_bench_prints_json_that_the_table_can_show(capsys):
+    options = ["--heads", "2,6", "--state", "fp32", "--batch", "4", "--batch", "1000000", "--json"]
+    report = json.loads(run(sys.executable, SCRIPT, "bench", *options).stdout)
+    fits, too_large = report["cells"][:2]
+    assert 0.5 < fits["us"]["ours"] / fits["us"]["copy"] < 10 and not too_large["us"]
+    display.benched(report)
+    assert "no memory" in capsys.readouterr().out

@@ -1,0 +1,44 @@
+"""The real sources of one release for each row of the table, run through the real layer."""
+
+import pytest
+from packaging.version import Version
+
+from gdn_patch.hosts.vllm import VLLM
+from scripts.add_release import fingerprints
+from scripts.host_sources import fetch
+
+pytestmark = pytest.mark.download
+
+RELEASES = ["0.18.0", "0.19.1", "0.21.0", "0.25.1", "0.27.1", "0.35.0"]
+
+
+def test_these_releases_cover_every_row():
+    assert {VLLM.row_for(Version(v).release).since for v in RELEASES} == {
+        r.since for r in VLLM.rows
+    }
+
+
+def test_every_minor_release_is_in_the_table():
+    assert {Version(version).minor for version in VLLM.tested_releases()} == set(range(18, 36))
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_the_stored_fingerprints_are_current(version):
+    assert fingerprints(VLLM, version, fetch("vllm", version)) == VLLM.tested_releases()[version]
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_the_layer_runs_ours_and_gets_stocks_results_in_both_modes(make_env, version):
+    env = make_env(version)
+    before = env.snapshot()
+    stock = env.serve()  # its second row names slot 0: live up to 0.19, padding from 0.20
+    assert not stock["ours"] and not stock["log"]
+    for mode in ("file", "plugin"):
+        assert "stays stock" not in env.cli("apply", "--mode", mode)
+        served = env.serve("spawn")
+        assert served["ours"] and served["backend"] and not served["imported"]
+        assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
+        (line,) = served["log"]
+        assert f"vLLM {version} ({mode} mode) replaced: packed decode" in line
+    env.cli("revert")
+    assert env.snapshot() == before

@@ -1,0 +1,124 @@
+"""Throwaway Python environments that hold the real sources of a vLLM release."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from packaging.version import Version
+
+from gdn_patch.hosts.vllm import VLLM
+from scripts.host_sources import fetch
+
+ROOT = Path(__file__).parents[2]
+
+
+def our_path():
+    """A PYTHONPATH with our packages, and with any Triton that this run was given."""
+    return os.pathsep.join(
+        [str(ROOT), str(ROOT / "torch-ext"), os.environ.get("PYTHONPATH", str(ROOT))]
+    )
+
+
+def run(*command, expect=0, cwd=None, **variables):
+    """Run a command without this process's vLLM settings. No command may end in a traceback."""
+    ours = ("VLLM_", "GDN_DECODE_", "PYTHONPATH")
+    environ = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    done = subprocess.run(
+        list(map(str, command)), env=environ | variables, cwd=cwd, capture_output=True, text=True
+    )
+    done.output = done.stdout + done.stderr
+    assert done.returncode == expect, done.output
+    assert "Traceback" not in done.output, done.output
+    return done
+
+
+def snapshot(folder):
+    """Every entry, with its permissions and its bytes or target. Bytecode is a cache: left out."""
+    return {
+        path.relative_to(folder).as_posix(): (
+            path.readlink()
+            if path.is_symlink()
+            else (path.stat().st_mode, path.is_file() and path.read_bytes())
+        )
+        for path in folder.rglob("*")
+        if "__pycache__" not in path.parts
+    }
+
+
+def edit(path, old, new):
+    source = path.read_text()
+    assert old in source
+    path.write_text(source.replace(old, new))
+
+
+class Env:
+    """Has no package but vLLM, and of vLLM only the modules that matter here."""
+
+    def __init__(self, folder, version):
+        venv.create(folder, symlinks=True)
+        self.folder, self.python = folder, folder / "bin/python"
+        self.site = next(folder.glob("lib/*/site-packages"))
+        self.package, self.private = self.site / "vllm", self.site / "_gdn_decode_vllm"
+        if version:
+            self.install(version)
+
+    def install(self, version):
+        """As pip would: the old version's files go, and files that it does not own stay."""
+        self.uninstall()
+        release = fetch("vllm", version)
+        self.row = VLLM.row_for(Version(version).release) or VLLM.rows[0]
+        paths = {role: VLLM.source_path(Path("vllm"), m) for role, m in self.row.modules.items()}
+        self.fla, self.layer, self.conv = (self.site / paths[r] for r in ("fla", "layer", "conv"))
+        names = [*paths.values(), *(paths["fla"].with_name(n) for n in ("__init__.py", "op.py"))]
+        names += ["vllm/envs.py", "vllm/plugins/__init__.py", f"vllm-{version}.dist-info/METADATA"]
+        for name in map(Path, names):
+            (self.site / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(release / name, self.site / name)
+        for folder in [self.package, *self.package.rglob("*/")]:
+            if folder.is_dir() and folder.name != "__pycache__":
+                (folder / "__init__.py").touch()
+
+    def uninstall(self):
+        for path in self.package.rglob("*.py"):
+            path.unlink()
+        for info in self.site.glob("vllm-*.dist-info"):
+            shutil.rmtree(info)
+
+    def relabel(self, version):
+        info = next(self.site.glob("vllm-*.dist-info"))
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+        info.rename(info.with_name(f"vllm-{version}.dist-info"))
+
+    def snapshot(self):
+        return snapshot(self.site)
+
+    def cli(self, *arguments, root=ROOT, **options):
+        script = root / "apply_kernel.py"
+        return run(sys.executable, script, *arguments, "--python", self.python, **options).output
+
+    def status(self, expect=0, **variables):
+        return json.loads(self.cli("status", "--json", expect=expect, **variables))
+
+    def serve(self, *actions, **variables):
+        """Start a process as a worker would, decode one token through the layer, and report."""
+        borrowed = self.site / "borrowed.pth"  # torch and Triton; not our own packages
+        borrowed.write_text(sysconfig.get_path("purelib"))
+        try:
+            return serve(self.python, self.row, "stub", *actions, **variables)
+        finally:
+            borrowed.unlink()
+
+
+def serve(python, row, *actions, **variables):
+    job = json.dumps({"modules": dict(row.modules), "actions": actions})
+    variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", **variables}
+    done = run(python, ROOT / "tests/support/worker.py", job, **variables)
+    report = json.loads(next(s for s in done.stdout.splitlines() if s.startswith('{"kernels"')))
+    report["log"] = [line for line in done.output.splitlines() if "gdn-decode " in line]
+    report["ours"] = any(name.startswith("gdn_decode_") for name in report["kernels"])
+    return report

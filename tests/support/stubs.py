@@ -1,0 +1,64 @@
+"""Lets single modules of any vLLM release be imported, by standing in for all the others."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+
+import triton
+
+
+class Anything(type):
+    """Can be subclassed, called, indexed and used as a decorator. False when asked."""
+
+    def __getattr__(cls, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return anything()
+
+    def __call__(cls, *arguments, **_):
+        decorates = len(arguments) == 1 and isinstance(arguments[0], FunctionType | type)
+        return arguments[0] if decorates else anything()
+
+    def __getitem__(cls, _):
+        return cls
+
+    def __bool__(cls):
+        return False
+
+
+def anything():
+    return Anything("Stub", (), {})
+
+
+REAL = {
+    "triton": triton,
+    "tl": triton.language,
+    "PAD_SLOT_ID": -1,
+    "NULL_BLOCK_ID": 0,
+    "is_conv_state_dim_first": lambda: False,
+}
+
+
+class StubModule(ModuleType):
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return REAL[name] if name in REAL else anything()
+
+
+class Finder:
+    """Last on the list, so it is asked only for modules that are not on disk."""
+
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] in ("vllm", "einops", "transformers"):
+            return ModuleSpec(name, self, is_package=True)
+
+    def create_module(self, spec):
+        return StubModule(spec.name)
+
+    def exec_module(self, module):
+        pass
+
+
+def install():
+    sys.meta_path.append(Finder())
