@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from enum import Enum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -31,6 +32,13 @@ app = typer.Typer(
 class Mode(str, Enum):
     file = "file"
     plugin = "plugin"
+
+
+class Kernel(str, Enum):
+    packed = "packed"
+    step = "step"
+    replay = "replay"
+    tokens = "tokens"
 
 
 class StateDtype(str, Enum):
@@ -128,11 +136,16 @@ def check() -> None:
 
 @app.command()
 def bench(
+    kernel: Annotated[list[Kernel] | None, typer.Option(help="Only this one; repeatable.")] = None,
     heads: Annotated[
         list[str] | None, typer.Option(metavar="KEY,VALUE", help="Head counts; repeatable.")
     ] = None,
     state: Annotated[list[StateDtype] | None, typer.Option(help="State dtype; repeatable.")] = None,
     batch: Annotated[list[int] | None, typer.Option(min=1, help="Batch size; repeatable.")] = None,
+    beside: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Also time the packed kernel of the vLLM in this folder."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Time the kernels beside the installed vLLM's, by default for all of Qwen's shapes."""
@@ -142,14 +155,16 @@ def bench(
         from .measure import bench as timed
         from .measure.peers import installed_stock
 
-        stock = installed_stock()
-        todo = timed.cells(stock, heads or [], [s.value for s in state or []], batch or [])
+        stock = installed_stock(beside)
+        kernels, states = ([x.value for x in chosen or []] for chosen in (kernel, state))
+        todo = timed.cells(stock, kernels, heads or [], states, batch or [])
         report = {
             "format": timed.FORMAT,
             "machine": machine.describe("cuda"),
             "stock": stock.name if stock else None,
+            "other": stock.other_name if stock else None,
             "cells": [asdict(cell()) for cell in display.progress(todo, "Timing")],
-            "python_us": timed.python_time(stock),
+            "python_us": timed.python_time(stock, kernels),
         }
     if as_json:
         print(json.dumps(report))

@@ -109,6 +109,8 @@ def checked(results: Sequence["Result"], machine: dict[str, str]) -> None:
 def benched(report: dict[str, Any]) -> None:
     _machine(report["machine"])
     say(f"stock is {report['stock']}." if report["stock"] else "vLLM is not installed: no stock.")
+    if report["other"]:
+        say(f"other has the packed kernel of {report['other']}.")
     for kernel, group in groupby(report["cells"], lambda cell: cell["kernel"]):
         cells = list(group)
         names = list(dict.fromkeys(name for cell in cells for name in cell["us"]))
@@ -119,9 +121,8 @@ def benched(report: dict[str, Any]) -> None:
             us = cell["us"]
             figures = ["no memory"]
             if us:
-                figures = [f"{us[n]:.2f}" for n in names] + [
-                    f"{us[n] / us['ours']:.2f}x" for n in ratios
-                ]
+                figures = [f"{us[n]:.2f}" if n in us else "" for n in names]
+                figures += [f"{us[n] / us['ours']:.2f}x" for n in ratios]
             table.add_row(f"{cell['H']},{cell['HV']}", cell["state"], str(cell["batch"]), *figures)
         _out.print(table)
     for kernel, times in report["python_us"].items():

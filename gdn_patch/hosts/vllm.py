@@ -5,6 +5,10 @@ from collections.abc import Mapping
 from .table import Host, Piece, Replacement, Row
 
 PACKED = "fused_recurrent_gated_delta_rule_packed_decode"
+REPLAY = "fused_recurrent_gated_delta_rule_replayssm"
+TOKENS = "fused_sigmoid_gating_delta_rule_update"
+CONV = "causal_conv1d_update"
+NORM = "fused_gdn_gated_rms_norm"
 
 _LAYERS = "vllm.model_executor.layers"
 _OLD_FLA = f"{_LAYERS}.fla.ops"
@@ -12,8 +16,19 @@ _NEW_FLA = "vllm.third_party.flash_linear_attention.ops"
 
 
 def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
-    conv = f"{_LAYERS}.mamba.ops.causal_conv1d"
-    return Row(since, {"fla": f"{fla}.fused_recurrent", "layer": layer, "conv": conv}, first_slot)
+    modules = {
+        "fla": f"{fla}.fused_recurrent",
+        "tokens": f"{fla}.fused_sigmoid_gating",
+        "layer": layer,
+        "conv": f"{_LAYERS}.mamba.ops.causal_conv1d",
+    }
+    if since >= (0, 35):
+        modules |= {
+            "model": "vllm.models.qwen3_5.nvidia.model",
+            "norm": "vllm.models.qwen3_5.common.fused_gdn_gated_norm",
+            "replay": f"{fla}.fused_recurrent_replayssm",
+        }
+    return Row(since, modules, first_slot)
 
 
 _ROWS = (
@@ -22,6 +37,7 @@ _ROWS = (
     _row((0, 20), _OLD_FLA, f"{_LAYERS}.mamba.gdn_linear_attn", first_slot=1),
     _row((0, 22), _OLD_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
     _row((0, 26), _NEW_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
+    _row((0, 35), _NEW_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
 )
 
 _PACKED_PARAMETERS = (
@@ -29,7 +45,7 @@ _PACKED_PARAMETERS = (
     *("ssm_state_indices", "use_qk_l2norm_in_kernel"),
 )
 _PACKED_CALLERS = Piece("layer", PACKED, "callers")
-_CONV_UPDATE = Piece("conv", "causal_conv1d_update")
+_CONV_UPDATE = Piece("conv", CONV)
 
 PACKED_DECODE = Replacement(
     "packed decode", (Piece("fla", PACKED, parameters=_PACKED_PARAMETERS), _PACKED_CALLERS)

@@ -1,25 +1,47 @@
-"""The `bench` command: ours beside the installed vLLM's kernels and a copy of the same bytes."""
+"""The `bench` command: ours beside the installed vLLM's kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 
 import gdn_decode
+from gdn_decode.launch import gpu_of
+from gdn_decode.schedule import most_fused_rows
 
 from ..errors import PatchError
-from . import timing
+from . import races, timing
 from .inputs import Inputs, Layer, short_name
 from .peers import Stock
 
 FORMAT = 1
 
-# (key heads, value heads) of Qwen3.5 and Qwen3-Next, whole and as one tensor-parallel rank
-HEADS = ((16, 16), (16, 32), (16, 48), (16, 64), (2, 6), (2, 8), (4, 16))
-BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# (key heads, value heads) of Qwen3.5 and Qwen3-Next, whole and as one tensor-parallel rank
+_HEADS = ((16, 16), (16, 32), (16, 48), (16, 64), (2, 6), (2, 8), (4, 16))
+_EVERY_SHAPE = [
+    Layer(H, HV, state_dtype=dtype) for dtype in (torch.float32, torch.bfloat16) for H, HV in _HEADS
+]
+_MODELS = [
+    Layer(16, 16, hidden=1024),  # Qwen3.5-0.8B
+    Layer(16, 32, hidden=2560),  # Qwen3.5-4B
+    Layer(16, 32, state_dtype=torch.bfloat16),  # Qwen3-Next
+    Layer(2, 6, hidden=5120),  # ranks of the larger Qwen3.5 models
+    Layer(2, 8, hidden=4096),
+    Layer(4, 16, hidden=3072),
+]
+_EVERY_BATCH = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+_FEWER_BATCHES = (1, 2, 4, 8, 16, 32, 128, 256)
+
+# `--kernel` -> the name of each of its tables -> its race
+_RACES: dict[str, dict[str, Callable[..., timing.Race]]] = {
+    "packed": {"packed": races.packed},
+    "step": {"step": races.core},
+    "replay": {"replay": races.replay, "replay, spread": partial(races.replay, spread=True)},
+    "tokens": {"4 tokens": races.tokens, "1 token": partial(races.tokens, length=1)},
+}
 
 
 @dataclass(frozen=True)
@@ -32,39 +54,22 @@ class Cell:
     us: dict[str, float]  # per layer; empty if the cell did not fit in the GPU's free memory
 
 
-def _packed_contestants(stock: Stock | None) -> dict[str, Callable[..., object]]:
-    ours = gdn_decode.fused_recurrent_gated_delta_rule_packed_decode
-    peer = {"stock": stock.packed} if stock else {}
-    return {"ours": ours, "prefetch": partial(ours, prefetch_state=True), **peer}
-
-
-def _packed(layer: Layer, batch: int, stock: Stock | None) -> dict[str, float]:
-    size = batch * layer.state_bytes
-    count = min(max((384 << 20) // size, 2), 128)
-    inputs = Inputs(layer, "cuda")
-    token = inputs.token(batch)
-    layers = [token | inputs.weights_and_state(batch) for _ in range(count)]
-    buffers = inputs.normal(count, 2, size // 4, dtype=torch.float32)
-
-    def over_layers(function: Callable[..., object]) -> Callable[[], object]:
-        return lambda: [function(**arguments) for arguments in layers]
-
-    contestants = {name: over_layers(f) for name, f in _packed_contestants(stock).items()}
-    # A large memcpy can be slower than an elementwise kernel: the faster is the yardstick.
-    contestants["memcpy"] = lambda: [target.copy_(source) for source, target in buffers]
-    contestants["copy"] = lambda: [torch.neg(source, out=target) for source, target in buffers]
-    times = timing.graph_microseconds(contestants)
-    times["copy"] = min(times["copy"], times.pop("memcpy"))
-    return {name: time / count for name, time in times.items()}
-
-
-def _cell(kernel: str, layer: Layer, batch: int, stock: Stock | None) -> Cell:
+def _cell(
+    name: str, race: Callable[..., timing.Race], layer: Layer, batch: int, stock: Stock | None
+) -> Cell:
     try:
-        times = _packed(layer, batch, stock)
+        times = timing.graph_microseconds(race(layer, batch, stock))
     except torch.OutOfMemoryError:
         times = {}
-    rounded = {name: round(time, 3) for name, time in times.items()}
-    return Cell(kernel, layer.H, layer.HV, short_name(layer.state_dtype), batch, rounded)
+    if "memcpy" in times:
+        times["copy"] = min(times["copy"], times.pop("memcpy"))
+    if "overhead" in times:
+        overhead = times.pop("overhead")
+        times = {contestant: time - overhead for contestant, time in times.items()}
+        fuses = batch <= most_fused_rows(layer.shape, gpu_of(torch.device("cuda")))
+        times = {"ours": times["fused" if fuses or not stock else "separate"], **times}
+    rounded = {contestant: round(time, 3) for contestant, time in times.items()}
+    return Cell(name, layer.H, layer.HV, short_name(layer.state_dtype), batch, rounded)
 
 
 def parse_heads(text: str) -> tuple[int, int]:
@@ -77,21 +82,49 @@ def parse_heads(text: str) -> tuple[int, int]:
     return parts[0], parts[1]
 
 
+def _layers(kernel: str, heads: Sequence[str], states: Sequence[str]) -> list[Layer]:
+    layers = _EVERY_SHAPE if kernel == "packed" else _MODELS
+    if heads:
+        dtypes = (torch.float32, torch.bfloat16)
+        layers = [Layer(*parse_heads(text), state_dtype=d) for d in dtypes for text in heads]
+    if states:
+        layers = [replace(x, state_dtype=STATE_DTYPES[state]) for state in states for x in layers]
+    return list({layer.shape: layer for layer in layers}.values())
+
+
 def cells(
-    stock: Stock | None, heads: Sequence[str], states: Sequence[str], batches: Sequence[int]
+    stock: Stock | None,
+    kernels: Sequence[str],
+    heads: Sequence[str],
+    states: Sequence[str],
+    batches: Sequence[int],
 ) -> list[Callable[[], Cell]]:
-    """Empty sequences stand for Qwen's real shapes."""
+    """Empty sequences stand for all kernels, and for Qwen's real shapes."""
     return [
-        partial(_cell, "packed", Layer(H, HV, state_dtype=STATE_DTYPES[state]), batch, stock)
-        for state in states or ("fp32", "bf16")
-        for H, HV in [parse_heads(text) for text in heads] or HEADS
-        for batch in batches or BATCHES
+        partial(_cell, name, race, layer, batch, stock)
+        for kernel in kernels or _RACES
+        for name, race in _RACES[kernel].items()
+        for layer in _layers(kernel, heads, states)
+        for batch in batches or (_EVERY_BATCH if kernel == "packed" else _FEWER_BATCHES)
     ]
 
 
-def python_time(stock: Stock | None) -> dict[str, dict[str, float]]:
-    arguments: dict[str, Any] = Inputs(Layer(), "cuda").packed(1)
-    contestants = _packed_contestants(stock)
-    del contestants["prefetch"]
-    times = timing.python_microseconds({n: partial(f, **arguments) for n, f in contestants.items()})
-    return {"packed": {name: round(time, 1) for name, time in times.items()}}
+def python_time(stock: Stock | None, kernels: Sequence[str]) -> dict[str, dict[str, float]]:
+    inputs = Inputs(Layer(), "cuda")
+    step = inputs.step(1) | ({} if not stock or stock.norm else {"z": None, "norm_weight": None})
+    calls = {
+        "packed": (gdn_decode.fused_recurrent_gated_delta_rule_packed_decode, inputs.packed(1)),
+        "step": (gdn_decode.decode_step, step),
+        "replay": (gdn_decode.fused_recurrent_gated_delta_rule_replayssm, inputs.replay(1)),
+        "tokens": (gdn_decode.fused_sigmoid_gating_delta_rule_update, inputs.tokens([4], 4)),
+    }
+    found = {}
+    for kernel in kernels or calls:
+        ours, arguments = calls[kernel]
+        if stock and kernel == "step":
+            theirs = partial(races.separate_kernels, stock, stock.packed)
+        else:
+            theirs = stock and getattr(stock, kernel)
+        runs = {n: partial(f, **arguments) for n, f in (("ours", ours), ("stock", theirs)) if f}
+        found[kernel] = {n: round(us, 1) for n, us in timing.python_microseconds(runs).items()}
+    return found

@@ -1,11 +1,16 @@
 """Seeded inputs, laid out as vLLM passes them."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from gdn_decode.layout import Shape
+from gdn_decode.replay import HALF_READS_NEEDS
 
 _PAGE_PADDING = 1024  # elements of each slot's page that are not recurrent state
 
@@ -18,6 +23,15 @@ class Layer:
     V: int = 128
     state_dtype: torch.dtype = torch.float32
     dtype: torch.dtype = torch.bfloat16
+    hidden: int = 2048  # the width of the projections on either side
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.H, self.HV, self.K, self.V, self.state_dtype)
+
+    @property
+    def allows_half_reads(self) -> bool:
+        return (self.dtype, self.state_dtype, self.K) == HALF_READS_NEEDS
 
     @property
     def qkv_width(self) -> int:
@@ -76,6 +90,50 @@ class Inputs:
 
     def packed(self, batch: int) -> dict[str, Any]:
         return self.token(batch) | self.weights_and_state(batch)
+
+    def step(self, batch: int, width: int = 4) -> dict[str, Any]:
+        """With the norm, and the conv state in vLLM's default layout: channels innermost."""
+        layer, x = self.layer, self.packed(batch)
+        del x["use_qk_l2norm_in_kernel"]
+        x["state"], x["indices"] = x.pop("initial_state"), x.pop("ssm_state_indices")
+        return x | {
+            "conv_state": self.normal(batch + 1, width - 1, layer.qkv_width).mT,
+            "conv_weight": self.normal(layer.qkv_width, width) * 0.4,
+            "z": self.normal(batch, 2, layer.HV, layer.V)[:, 1],
+            "norm_weight": self.normal(layer.V) * 0.1 + 1,
+            "workspace": torch.zeros(batch, layer.H, dtype=torch.int32, device=self.device),
+        }
+
+    def rings(self, batch: int, length: int = 16) -> dict[str, Any]:
+        H, HV, K, V = self.layer.H, self.layer.HV, self.layer.K, self.layer.V
+        dtype = torch.float32 if self.layer.dtype == torch.float32 else torch.float16
+        return {
+            "d_cache": self.normal(batch + 1, HV, length, V, dtype=dtype),
+            "k_cache": self.normal(batch + 1, H, length, K, dtype=dtype) * K**-0.5,
+            "g_cache": -0.1 * self.normal(batch + 1, HV, length, dtype=torch.float32).abs(),
+        }
+
+    def replay(self, batch: int, length: int = 16) -> dict[str, Any]:
+        """Every row at the start of a cycle."""
+        zeros = torch.zeros(batch, dtype=torch.int32, device=self.device)
+        positions = {"write_pos": zeros, "is_flush": zeros.to(torch.int8)}
+        return self.packed(batch) | self.rings(batch, length) | positions
+
+    def tokens(self, lengths: Sequence[int], width: int) -> dict[str, Any]:
+        """Requests with `width` slots each. q, k and v are views of the packed rows."""
+        H, HV, K, V = self.layer.H, self.layer.HV, self.layer.K, self.layer.V
+        x = self.token(sum(lengths)) | self.weights_and_state(len(lengths) * width)
+        del x["out"]
+        q, k, v = x.pop("mixed_qkv")[None].split([H * K, H * K, HV * V], dim=-1)
+        starts = [0, *itertools.accumulate(lengths)]
+        return x | {
+            "q": q.unflatten(2, (H, K)),
+            "k": k.unflatten(2, (H, K)),
+            "v": v.unflatten(2, (HV, V)),
+            "ssm_state_indices": x["ssm_state_indices"].view(len(lengths), width),
+            "cu_seqlens": torch.tensor(starts, dtype=torch.int32, device=self.device),
+            "num_accepted_tokens": self.uniform(len(lengths), 0, width - 0.01).int() + 1,
+        }
 
 
 def in_float64(arguments: dict[str, Any]) -> dict[str, Any]:

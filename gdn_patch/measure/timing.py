@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -10,13 +11,23 @@ _REPLAYS = 15
 _FLUSH_BYTES = 256 << 20  # several times any L2 cache
 
 
-def graph_microseconds(contestants: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """Each one's median time as a CUDA graph. Replays take turns, each on a flushed L2 cache."""
+class Race(NamedTuple):
+    contestants: Mapping[str, Callable[[], object]]  # each runs all the layers once
+    layers: int
+    before_round: Callable[[], None] = lambda: None
+    cycle: int = 1  # rounds after which the work repeats itself
+
+
+def graph_microseconds(race: Race) -> dict[str, float]:
+    """Each one's time per layer in a CUDA graph: the median, over cycles, of a cycle's mean.
+
+    Replays take turns, each on a flushed L2 cache.
+    """
     graphs = {}
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        for name, run in contestants.items():
+        for name, run in race.contestants.items():
             run()  # compiles
             graphs[name] = graph = torch.cuda.CUDAGraph()
             graph.capture_begin()  # torch.cuda.graph() would empty the allocator's cache each time
@@ -28,7 +39,9 @@ def graph_microseconds(contestants: Mapping[str, Callable[[], object]]) -> dict[
 
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
-    for _ in range(1 + _REPLAYS):
+    cycles = 1 + max(_REPLAYS // race.cycle, 3)  # the first warms up
+    for _ in range(cycles * race.cycle):
+        race.before_round()
         for name, graph in graphs.items():
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             flush.zero_()
@@ -37,10 +50,12 @@ def graph_microseconds(contestants: Mapping[str, Callable[[], object]]) -> dict[
             end.record()
             spans[name].append((start, end))
     torch.cuda.synchronize()
-    return {
-        name: statistics.median(1e3 * start.elapsed_time(end) for start, end in pairs[1:])
-        for name, pairs in spans.items()
-    }
+    times = {}
+    for name, pairs in spans.items():
+        milliseconds = torch.tensor([start.elapsed_time(end) for start, end in pairs])
+        means = milliseconds.view(cycles, race.cycle)[1:].mean(dim=1)
+        times[name] = 1e3 * means.median().item() / race.layers
+    return times
 
 
 def python_microseconds(contestants: Mapping[str, Callable[[], object]]) -> dict[str, float]:

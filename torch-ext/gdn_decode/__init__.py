@@ -3,5 +3,15 @@
 from . import reference
 from .layout import UnsupportedError
 from .packed import fused_recurrent_gated_delta_rule_packed_decode
+from .replay import fused_recurrent_gated_delta_rule_replayssm
+from .step import decode_step
+from .tokens import fused_sigmoid_gating_delta_rule_update
 
-__all__ = ["UnsupportedError", "fused_recurrent_gated_delta_rule_packed_decode", "reference"]
+__all__ = [
+    "UnsupportedError",
+    "decode_step",
+    "fused_recurrent_gated_delta_rule_packed_decode",
+    "fused_recurrent_gated_delta_rule_replayssm",
+    "fused_sigmoid_gating_delta_rule_update",
+    "reference",
+]

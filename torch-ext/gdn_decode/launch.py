@@ -94,6 +94,8 @@ class Launcher:
         options = {"num_warps": schedule.warps, "enable_fp_fusion": False}
         if schedule.dependent_launch:  # AMD's compiler refuses the option even when it is off
             options["launch_pdl"] = True
+        if schedule.registers:
+            options["maxnreg"] = schedule.registers
         return self.kernel.warmup(*tensors, *floats, **launch.arguments, **options, grid=(1,))
 
     def _load(

@@ -110,3 +110,23 @@ def check_packed_row(
     expect("A_log", A_log, {"HV": HV}, device, dense_from=0)
     expect("dt_bias", dt_bias, {"HV": HV}, device, dense_from=0)
     return Shape(H, HV, K, V, state.dtype)
+
+
+def check_out(out: Tensor, sizes: dict[str, int | None], device: torch.device) -> None:
+    expect("out", out, sizes, device, dense_from=1)
+    expect_no_overlap("out", out)
+
+
+def check_per_row(
+    name: str,
+    tensor: Tensor,
+    rows: int,
+    device: torch.device,
+    *,
+    may_be_longer: bool = False,
+    dtypes: tuple[torch.dtype, ...] = INTEGERS,
+) -> None:
+    """Require a whole number for each row of the batch, with any stride."""
+    if may_be_longer and tensor.ndim == 1:
+        tensor = tensor[:rows]
+    expect(name, tensor, {"B": rows}, device, dense_from=1, dtypes=dtypes)

@@ -13,10 +13,11 @@ from .recurrence import (
     gates,
     is_live,
     load_chunks,
+    locate,
     qk_factors,
     store_chunks,
 )
-from .schedule import Gpu, Ladder, Schedule, chunk_and_band, climb, packed_ladder
+from .schedule import Gpu, Ladder, Schedule, climb, packed_ladder, tiling
 
 
 # Only what is read in vectors is specialised: hosts vary the rest from call to call.
@@ -66,12 +67,8 @@ def gdn_decode_packed_kernel(
     loads run one tile ahead. A band is the same for every schedule of a shape, so a row's sums
     keep their order.
     """
-    PARTS: tl.constexpr = (V + BANDS * BAND - 1) // (BANDS * BAND)
-    program = tl.program_id(0).to(tl.uint32)  # unsigned division is shorter
-    part = (program % PARTS).to(tl.int32)
-    head = (program // PARTS % HV).to(tl.int32)
-    token = (program // (PARTS * HV)).to(tl.int64)
-    rows = part * BANDS * BAND + tl.arange(0, BAND)[:, None]
+    token, head, first_row = locate(HV, V, BANDS * BAND)
+    rows = first_row + tl.arange(0, BAND)[:, None]
     # q and k take a band's shape, and so its layout: nothing moves between threads.
     columns = tl.broadcast_to(tl.arange(0, CHUNK)[None, :], (BAND, CHUNK))
     out_bands = tl.arange(0, OUT_BANDS)[None, :]
@@ -110,7 +107,7 @@ def gdn_decode_packed_kernel(
     # Branching only here also stops ptxas from delaying loads to save registers, which costs
     # a memory round trip each time.
     if live:
-        decay, beta = gates(a, b, A_log, dt_bias)
+        g, beta = gates(a, b, A_log, dt_bias)
         factors = qk_factors(q, k, scale, L2_NORM)
         tiles = state
         for i in tl.static_range(BANDS):
@@ -118,7 +115,7 @@ def gdn_decode_packed_kernel(
             if i + BANDS_PER_TILE < BANDS:
                 ahead_ptr = band_ptr + BANDS_PER_TILE * BAND * K
                 tiles += (load_chunks(ahead_ptr, wanted[i + BANDS_PER_TILE], columns, K),)
-            updated, band_out = delta_update(tiles[i], q, k, v[i], factors, decay, beta)
+            updated, band_out = delta_update(tiles[i], q, k, v[i], factors, g, beta)
             store_chunks(band_ptr, wanted[i], columns, K, updated)
             out = tl.where(out_bands == i, band_out, out)
     tl.store(out_ptr, out, mask=out_mask)
@@ -142,16 +139,11 @@ def _plan(
     HV, V, K = layout.check_state("initial_state", state, first_slot)
     shape = layout.check_packed_row(mixed_qkv, a, b, A_log, dt_bias, state)
     B, device = len(mixed_qkv), state.device
-    layout.expect("out", out, {"B": B, "1": 1, "HV": HV, "V": V}, device, dense_from=1)
-    layout.expect_no_overlap("out", out)
-    layout.expect(
-        "ssm_state_indices", indices, {"B": B}, device, dense_from=1, dtypes=layout.INTEGERS
-    )
+    layout.check_out(out, {"B": B, "1": 1, "HV": HV, "V": V}, device)
+    layout.check_per_row("ssm_state_indices", indices, B, device)
 
     def launch(schedule: Schedule) -> Launch:
-        chunk, band = chunk_and_band(shape, gpu, schedule.warps)
-        band = min(band, triton.next_power_of_2(V))
-        bands = min(triton.cdiv(schedule.rows * schedule.tiles, band), triton.cdiv(V, band))
+        chunk, band, bands = tiling(shape, gpu, schedule)
         arguments = dict(
             qkv_stride=mixed_qkv.stride(0),
             a_stride=a.stride(0),
@@ -172,7 +164,7 @@ def _plan(
             BANDS=bands,
             OUT_BANDS=triton.next_power_of_2(bands),
             DEPENDENT_LAUNCH=schedule.dependent_launch,
-            PREFETCH=schedule.dependent_launch and schedule.prefetch and bool(prefetch_state),
+            PREFETCH=schedule.prefetches(prefetch_state),
         )
         return Launch(schedule, B * HV * triton.cdiv(V, bands * band), arguments)
 

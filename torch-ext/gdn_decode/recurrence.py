@@ -20,6 +20,15 @@ def await_previous_kernel() -> None:
 
 
 @triton.jit
+def locate(HV: tl.constexpr, V: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    """(row of the batch, value head, first row of S) of a program that takes ROWS rows of S."""
+    PARTS: tl.constexpr = (V + ROWS - 1) // ROWS
+    program = tl.program_id(0).to(tl.uint32)  # unsigned division is shorter
+    head = (program // PARTS % HV).to(tl.int32)
+    return (program // (PARTS * HV)).to(tl.int64), head, (program % PARTS).to(tl.int32) * ROWS
+
+
+@triton.jit
 def is_live(slot: tl.tensor, first_slot: tl.tensor, slots: tl.tensor) -> tl.tensor:
     # Without the `where`, Triton 3.9's interpreter broadcasts the result as an integer.
     return tl.where((slot >= first_slot) & (slot < slots), True, False)
@@ -73,21 +82,65 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gates(a: tl.tensor, b: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor) -> tl.tuple:
-    """(decay, beta) = (exp(-exp(A_log) softplus(a + dt_bias)), sigmoid(b))"""
+    """(g, beta) = (-exp(A_log) softplus(a + dt_bias), sigmoid(b)). The decay is exp(g)."""
     rate = softplus(a.to(tl.float32) + dt_bias.to(tl.float32))
-    return tl.exp(-tl.exp(A_log.to(tl.float32)) * rate), tl.sigmoid(b.to(tl.float32))
+    return -tl.exp(A_log.to(tl.float32)) * rate, tl.sigmoid(b.to(tl.float32))
+
+
+@triton.jit
+def _factors(
+    q_dot_q: tl.tensor,
+    k_dot_k: tl.tensor,
+    k_dot_q: tl.tensor,
+    scale: tl.tensor,
+    L2_NORM: tl.constexpr,
+) -> tl.tuple:
+    if L2_NORM:
+        q_factor = tl.rsqrt(q_dot_q + 1e-6) * scale
+        k_factor = tl.rsqrt(k_dot_k + 1e-6)
+    else:
+        q_factor = scale
+        k_factor = 1.0
+    return q_factor, k_factor, k_dot_q
 
 
 @triton.jit
 def qk_factors(q: tl.tuple, k: tl.tuple, scale: tl.tensor, L2_NORM: tl.constexpr) -> tl.tuple:
-    """The factors that scale the raw q and k, and the raw k.q."""
-    if L2_NORM:
-        q_factor = tl.rsqrt(dot(q, q) + 1e-6) * scale
-        k_factor = tl.rsqrt(dot(k, k) + 1e-6)
-    else:
-        q_factor = scale
-        k_factor = 1.0
-    return q_factor, k_factor, dot(k, q)
+    """The factors that scale the raw q and k, and the raw k.q, for each row of the chunks."""
+    return _factors(dot(q, q), dot(k, k), dot(k, q), scale, L2_NORM)
+
+
+@triton.jit
+def scalar_qk_factors(
+    q: tl.tensor, k: tl.tensor, scale: tl.tensor, L2_NORM: tl.constexpr
+) -> tl.tuple:
+    """The same from flat vectors. Scalars have no layout that Triton might have to convert."""
+    q, k = q.to(tl.float32), k.to(tl.float32)
+    products = tl.join(tl.join(q * q, k * k), tl.join(k * q, k * q))
+    squares, mixed = tl.split(tl.sum(products, axis=0))  # one exchange between warps, not three
+    q_dot_q, k_dot_k = tl.split(squares)
+    return _factors(q_dot_q, k_dot_k, tl.split(mixed)[0], scale, L2_NORM)
+
+
+@triton.jit
+def delta_and_output(
+    state_k: tl.tensor,
+    state_q: tl.tensor,
+    v: tl.tensor,
+    factors: tl.tuple,
+    g: tl.tensor,
+    beta: tl.tensor,
+) -> tl.tuple:
+    """(delta, o) in fp32, from the old state's products with the raw k and q.
+
+        delta = beta (v - decay S k)     o = S' q = decay S q + delta (k.q)
+
+    Taking o from the old state lets both products with S run in one pass.
+    """
+    q_factor, k_factor, k_dot_q = factors
+    decay = tl.exp(g)
+    delta = beta * tl.fma(-decay * k_factor, state_k, v.to(tl.float32))
+    return delta, tl.fma(delta, k_factor * k_dot_q, decay * state_q) * q_factor
 
 
 @triton.jit
@@ -97,20 +150,12 @@ def delta_update(
     k: tl.tuple,
     v: tl.tensor,
     factors: tl.tuple,
-    decay: tl.tensor,
+    g: tl.tensor,
     beta: tl.tensor,
 ) -> tl.tuple:
-    """(S', o) for some rows of S, in fp32. `q` and `k` are raw; `factors` is from qk_factors.
-
-        delta = beta (v - decay S k)     S' = decay S + delta k^T
-        o = S' q = decay S q + delta (k.q)
-
-    Taking o from the old state lets both products with S run in one pass.
-    """
-    q_factor, k_factor, k_dot_q = factors
-    error = tl.fma(-decay * k_factor, dot(state, k), v.to(tl.float32))
-    gain = error * (beta * k_factor)
-    out = tl.fma(gain, k_dot_q, decay * dot(state, q)) * q_factor
+    """(S', o) for some rows of S, with S' = decay S + delta k^T. `q` and `k` are raw."""
+    delta, out = delta_and_output(dot(state, k), dot(state, q), v, factors, g, beta)
+    decay, gain = tl.exp(g), delta * factors[1]
     updated: tl.tuple = ()
     for i in tl.static_range(len(state)):
         updated += (tl.fma(state[i].to(tl.float32), decay, gain * k[i].to(tl.float32)),)

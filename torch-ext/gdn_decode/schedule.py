@@ -25,6 +25,11 @@ class Schedule(NamedTuple):
     dependent_launch: bool = False
     # With a dependent launch, take up the caller's `prefetch_state`.
     prefetch: bool = False
+    lanes: int = 16  # threads side by side in a row of the state
+    registers: int | None = None  # at most, per thread; NVIDIA only
+
+    def prefetches(self, promised: bool) -> bool:
+        return self.dependent_launch and self.prefetch and bool(promised)
 
 
 # (most heads in the batch, schedule), ascending. One ladder keeps one number of warps: for
@@ -57,7 +62,7 @@ _SM100_FP32 = Schedule(8, 1, 1)
 _HOST_TILE = Schedule(32, 1, 1)
 
 # The interpreter's time goes by the number of operations, not by their size.
-_INTERPRETED = Schedule(rows=128, tiles=1, warps=64)
+_INTERPRETED = Schedule(rows=128, tiles=1, warps=64, lanes=32)
 
 
 def packed_ladder(shape: Shape, gpu: Gpu) -> Ladder:
@@ -76,8 +81,52 @@ def packed_ladder(shape: Shape, gpu: Gpu) -> Ladder:
     return always(_HOST_TILE)
 
 
-def chunk_and_band(shape: Shape, gpu: Gpu, warps: int) -> tuple[int, int]:
-    """The columns and rows of a block of the state that gives each thread one 16-byte access."""
+def step_schedule(shape: Shape, gpu: Gpu) -> Schedule:
+    """One program per head, because the norm spans it. 128 values of the state per thread."""
+    rows = _power_of_2(shape.V)
+    warps = min(max(rows * _power_of_2(shape.K) // (128 * gpu.warp_size), 1), 8)
+    return Schedule(rows, 1, warps, lanes=64 if gpu == INTERPRETER else 8)
+
+
+def has_figures(shape: Shape, gpu: Gpu) -> bool:
+    """Whether our kernels were timed against the host's. Elsewhere only packed replaces one."""
+    return gpu == INTERPRETER or (gpu.arch == 90 and shape.K == shape.V == 128)
+
+
+def most_fused_rows(shape: Shape, gpu: Gpu) -> int:
+    """The largest batch at which `decode_step` beats separate kernels."""
+    return 256 // shape.HV if has_figures(shape, gpu) else 0
+
+
+def replay_ladder(shape: Shape, gpu: Gpu, half_reads: bool) -> Ladder:
+    """A flush works through a program's tiles one by one; a plain step loads them all at once."""
+    if gpu == INTERPRETER:
+        return always(_INTERPRETED)
+    return always(Schedule(32, 2, 4, dependent_launch=gpu.arch == 90, lanes=8))
+
+
+def tokens_ladder(shape: Shape, gpu: Gpu) -> Ladder:
+    if gpu == INTERPRETER:
+        return always(_INTERPRETED)
+    return always(Schedule(32, 1, 4, dependent_launch=gpu.arch == 90))
+
+
+def _power_of_2(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def chunk_width(K: int, dtype: torch.dtype, schedule: Schedule) -> int:
+    """The columns that give each of the schedule's lanes one 16-byte access."""
+    return min(schedule.lanes * 16 // dtype.itemsize, _power_of_2(K))
+
+
+def tiling(shape: Shape, gpu: Gpu, schedule: Schedule) -> tuple[int, int, int]:
+    """(columns of a chunk, rows of a band, bands of a program).
+
+    A band's chunk gives each thread one 16-byte access.
+    """
     per_thread = 16 // shape.state_dtype.itemsize
-    chunk = min(16 * per_thread, 1 << (shape.K - 1).bit_length())
-    return chunk, warps * gpu.warp_size * per_thread // max(chunk, per_thread)
+    chunk = chunk_width(shape.K, shape.state_dtype, schedule)
+    band = schedule.warps * gpu.warp_size * per_thread // max(chunk, per_thread)
+    band = min(band, _power_of_2(shape.V))
+    return chunk, band, math.ceil(min(schedule.rows * schedule.tiles, shape.V) / band)

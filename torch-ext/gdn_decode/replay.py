@@ -1,0 +1,188 @@
+"""One decode step with deferred writes: the launcher of replay_kernel.py."""
+
+import torch
+import triton
+from torch import Tensor
+
+from . import layout, reference
+from .launch import OP_NAMESPACE, Launch, Launcher, Plan
+from .layout import Shape, UnsupportedError
+from .replay_kernel import gdn_decode_replay_kernel
+from .schedule import Gpu, Ladder, Schedule, chunk_width, climb, replay_ladder
+
+MAX_RING_LENGTH = 32
+HALF_READS_NEEDS = (torch.bfloat16, torch.float32, 128)  # inputs, state, K
+_SMALLEST_DOT = 16
+
+
+def check_half_reads(inputs: torch.dtype, state: torch.dtype, K: int) -> None:
+    if (inputs, state, K) != HALF_READS_NEEDS:
+        raise UnsupportedError(
+            "`half_reads`: expected bfloat16 inputs, a float32 state and K=128, "
+            f"got {inputs} inputs, a {state} state and K={K}"
+        )
+
+
+def _check_rings(d: Tensor, k: Tensor, g: Tensor, state: Tensor, shape: Shape) -> int:
+    """Return their length."""
+    slots, device = len(state), state.device
+    sizes = {"slots": slots, "HV": shape.HV, "L": None, "V": shape.V}
+    layout.expect("d_cache", d, sizes, device, dense_from=1)
+    if not 1 <= (L := d.shape[2]) <= MAX_RING_LENGTH:
+        raise UnsupportedError(f"`d_cache`: expected a length L of 1 to {MAX_RING_LENGTH}, got {L}")
+    sizes = {"slots": slots, "H": shape.H, "L": L, "K": shape.K}
+    layout.expect("k_cache", k, sizes, device, dense_from=1, dtypes=(d.dtype,))
+    sizes = {"slots": slots, "HV": shape.HV, "L": L}
+    layout.expect("g_cache", g, sizes, device, dense_from=1, dtypes=(torch.float32,))
+    for name, ring in (("d_cache", d), ("k_cache", k), ("g_cache", g)):
+        layout.expect_no_overlap(name, ring)
+    return L
+
+
+def _plan(
+    gpu: Gpu,
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    state: Tensor,
+    d_cache: Tensor,
+    k_cache: Tensor,
+    g_cache: Tensor,
+    out: Tensor,
+    indices: Tensor,
+    write_pos: Tensor,
+    is_flush: Tensor,
+    l2_norm: bool,
+    first_slot: int,
+    half_reads: bool,
+    ladder: Ladder | None = None,
+) -> Plan:
+    HV, V, K = layout.check_state("initial_state", state, first_slot)
+    shape = layout.check_packed_row(mixed_qkv, a, b, A_log, dt_bias, state)
+    B, device = len(mixed_qkv), state.device
+    L = _check_rings(d_cache, k_cache, g_cache, state, shape)
+    layout.check_out(out, {"B": B, "1": 1, "HV": HV, "V": V}, device)
+    layout.check_per_row("ssm_state_indices", indices, B, device)
+    layout.check_per_row("write_pos", write_pos, B, device, may_be_longer=True)
+    flags = (torch.int8, torch.bool)
+    layout.check_per_row("is_flush", is_flush, B, device, may_be_longer=True, dtypes=flags)
+    if half_reads:
+        check_half_reads(mixed_qkv.dtype, state.dtype, K)
+
+    def launch(schedule: Schedule) -> Launch:
+        padded_v = max(triton.next_power_of_2(V), _SMALLEST_DOT)
+        rows = min(schedule.rows * schedule.tiles, padded_v)
+        arguments = dict(
+            qkv_stride=mixed_qkv.stride(0),
+            a_stride=a.stride(0),
+            b_stride=b.stride(0),
+            state_stride=state.stride(0),
+            d_ring_stride=d_cache.stride(0),
+            k_ring_stride=k_cache.stride(0),
+            g_ring_stride=g_cache.stride(0),
+            out_stride=out.stride(0),
+            indices_stride=indices.stride(0),
+            position_stride=write_pos.stride(0),
+            flush_stride=is_flush.stride(0),
+            first_slot=first_slot,
+            slots=len(state),
+            H=shape.H,
+            HV=HV,
+            K=K,
+            V=V,
+            L=L,
+            L2_NORM=bool(l2_norm),
+            HALF_READS=bool(half_reads),
+            RING=max(triton.next_power_of_2(L), _SMALLEST_DOT),
+            PADDED_K=max(triton.next_power_of_2(K), _SMALLEST_DOT),
+            CHUNK=chunk_width(K, torch.bfloat16 if half_reads else state.dtype, schedule),
+            TILE=min(schedule.rows, rows),
+            ROWS=rows,
+            PRECISION="tf32x3" if gpu.backend == "cuda" else "ieee",
+            DEPENDENT_LAUNCH=schedule.dependent_launch,
+        )
+        return Launch(schedule, B * HV * triton.cdiv(V, rows), arguments)
+
+    ladder = ladder or replay_ladder(shape, gpu, half_reads)
+    return Plan(launch(climb(ladder, B * HV)), [launch(schedule) for _, schedule in ladder])
+
+
+def _on_cpu(
+    tensors: list[Tensor], scale: float, l2_norm: bool, first_slot: int, half: bool, *_: object
+) -> None:
+    arguments: list = [*tensors[:5], scale, *tensors[5:], l2_norm]
+    reference.fused_recurrent_gated_delta_rule_replayssm(
+        *arguments, first_slot=first_slot, half_reads=half
+    )
+
+
+launcher = Launcher(gdn_decode_replay_kernel, _plan, _on_cpu)
+
+
+@torch.library.custom_op(f"{OP_NAMESPACE}::replay_decode", mutates_args=("written",))
+def _op(
+    inputs: list[Tensor],
+    written: list[Tensor],
+    per_row: list[Tensor],
+    scale: float,
+    l2_norm: bool,
+    first_slot: int,
+    half_reads: bool,
+) -> None:
+    launcher((*inputs, *written, *per_row), (scale,), (l2_norm, first_slot, half_reads))
+
+
+def fused_recurrent_gated_delta_rule_replayssm(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    scale: float,
+    initial_state: Tensor,
+    d_cache: Tensor,
+    k_cache: Tensor,
+    g_cache: Tensor,
+    out: Tensor,
+    ssm_state_indices: Tensor,
+    write_pos: Tensor,
+    is_flush: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+    *,
+    first_slot: int = 1,
+    half_reads: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Advance each row by one token, and write its state only on a flush.
+
+    Between flushes a slot of `initial_state` is a stale checkpoint. `ReplayDecoder` keeps the
+    rings and positions for you. The arguments that are not listed are the packed function's.
+
+    Args:
+        d_cache: [slots, HV, L, V], each token's delta. L is at most 32.
+        k_cache: [slots, H, L, K], each token's normalised key, in `d_cache`'s dtype.
+        g_cache: fp32 [slots, HV, L], each token's log decay.
+        write_pos: [>= B], the number of tokens in each row's rings, 0 to L.
+        is_flush: int8 or bool [>= B]. If set, the rings and this token are folded into the
+            state, and the row's next `write_pos` is 0. Otherwise this token is appended, which
+            needs a `write_pos` below L.
+        half_reads: between flushes, keep the checkpoint split into high and low halves, and
+            read only the high ones. It changes rounding, and nothing else may read the slot
+            until the next flush. Needs bf16 inputs, an fp32 state and K=128.
+
+    Returns:
+        (out, initial_state), the tensors that were passed.
+
+    Raises:
+        ValueError: for a shape, dtype, stride or device that is not supported.
+    """
+    inputs = [mixed_qkv, a, b, A_log, dt_bias]
+    written = [initial_state, d_cache, k_cache, g_cache, out]
+    per_row = [ssm_state_indices, write_pos, is_flush]
+    options = (use_qk_l2norm_in_kernel, first_slot, half_reads)
+    if torch.compiler.is_compiling():
+        _op(inputs, written, per_row, scale, *options)
+    else:
+        launcher(inputs + written + per_row, (float(scale),), options)
+    return out, initial_state
