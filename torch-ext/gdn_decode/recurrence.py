@@ -38,7 +38,7 @@ def is_live(slot: tl.tensor, first_slot: tl.tensor, slots: tl.tensor) -> tl.tens
 def load_chunks(
     row_ptr: tl.tensor, row_mask: tl.tensor, columns: tl.tensor, K: tl.constexpr
 ) -> tl.tuple:
-    CHUNK: tl.constexpr = columns.shape[1]
+    CHUNK: tl.constexpr = columns.shape[len(columns.shape) - 1]
     chunks: tl.tuple = ()
     for start in tl.static_range(0, K, CHUNK):
         mask = row_mask & (start + columns < K)
@@ -62,7 +62,7 @@ def dot(x: tl.tuple, y: tl.tuple) -> tl.tensor:
     total = x[0].to(tl.float32) * y[0].to(tl.float32)
     for i in tl.static_range(1, len(x)):
         total = tl.fma(x[i].to(tl.float32), y[i].to(tl.float32), total)
-    return tl.sum(total, axis=1, keep_dims=True)
+    return tl.sum(total, axis=-1, keep_dims=True)
 
 
 @triton.jit
@@ -108,6 +108,12 @@ def _factors(
 def qk_factors(q: tl.tuple, k: tl.tuple, scale: tl.tensor, L2_NORM: tl.constexpr) -> tl.tuple:
     """The factors that scale the raw q and k, and the raw k.q, for each row of the chunks."""
     return _factors(dot(q, q), dot(k, k), dot(k, q), scale, L2_NORM)
+
+
+@triton.jit
+def warp_qk_factors(q: tl.tuple, k: tl.tuple, scale: tl.tensor, L2_NORM: tl.constexpr) -> tl.tuple:
+    """The same as scalars, from flat chunks no wider than a warp: each warp sums by itself."""
+    return _factors(tl.sum(dot(q, q)), tl.sum(dot(k, k)), tl.sum(dot(k, q)), scale, L2_NORM)
 
 
 @triton.jit

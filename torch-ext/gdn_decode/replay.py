@@ -102,6 +102,8 @@ def _plan(
             ROWS=rows,
             PRECISION="tf32x3" if gpu.backend == "cuda" else "ieee",
             DEPENDENT_LAUNCH=schedule.dependent_launch,
+            PREFETCH=schedule.prefetch,
+            AHEAD=triton.cdiv(schedule.ahead, HV),
         )
         return Launch(schedule, B * HV * triton.cdiv(V, rows), arguments)
 

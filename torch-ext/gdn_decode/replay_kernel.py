@@ -19,47 +19,28 @@ from .recurrence import (
     is_live,
     load_chunks,
     locate,
-    scalar_qk_factors,
     store_chunks,
+    warp_qk_factors,
 )
+from .rings import append_key_and_decay, exact_dot, load_decays, load_entries, weights
+
+_WARP = tl.constexpr(32)
 
 
 @triton.jit
-def _load_decays(g_ptr: tl.tensor, position: tl.tensor, RING: tl.constexpr) -> tl.tensor:
-    entries = tl.arange(0, RING)[None, :]
-    return tl.load(g_ptr + entries, entries < position, other=0.0)
-
-
-@triton.jit
-def _weights(decays: tl.tensor) -> tl.tuple:
-    """(G, w [RING, 1]). Each sum stands alone: a difference of sums would cancel."""
-    entries = tl.arange(0, decays.shape[1])
-    later = tl.where(entries[None, :] > entries[:, None], decays, 0.0)
-    return tl.exp(tl.sum(tl.sum(decays, 1))), tl.exp(tl.sum(later, 1, keep_dims=True))
+def _prefetch(ptr: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr) -> None:
+    """Ask for COUNT cache lines, STEP elements apart, to be brought into L2. NVIDIA only."""
+    lines = ptr + tl.arange(0, COUNT) * STEP
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1
+    )
 
 
 @triton.jit
 def _gates_and_factors(token: tl.tuple, L2_NORM: tl.constexpr) -> tl.tuple:
     q, k, _, gate_inputs, scale = token
     g, beta = gates(*gate_inputs)
-    return scalar_qk_factors(q, k, scale, L2_NORM), g, beta
-
-
-@triton.jit
-def _append_key_and_decay(
-    rings: tl.tuple,
-    position: tl.tensor,
-    duties: tl.tuple,
-    k: tl.tensor,
-    g: tl.tensor,
-    K: tl.constexpr,
-) -> None:
-    """Others read only the entries before `position`, so this races with nobody."""
-    _, k_ring_ptr, g_ring_ptr = rings
-    _, writes_key, writes_decay = duties
-    lanes = tl.arange(0, k.shape[0])
-    tl.store(k_ring_ptr + position * K + lanes, k, writes_key & (lanes < K))
-    tl.store(g_ring_ptr + position, g, writes_decay)
+    return warp_qk_factors(q, k, scale, L2_NORM), g, beta
 
 
 @triton.jit
@@ -71,43 +52,65 @@ def _plain_step(
     position: tl.tensor,
     duties: tl.tuple,
     first_row: tl.tensor,
+    H: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     L2_NORM: tl.constexpr,
     SPLIT: tl.constexpr,
     RING: tl.constexpr,
+    PADDED_K: tl.constexpr,
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     """S x = G S0 x + sum_j w_j (k_j.x) d_j for x = k and q, so S itself is never formed."""
     q_ptr, k_ptr, v_ptr = token[2]
     d_ring_ptr, k_ring_ptr, g_ring_ptr = rings
     rows = first_row + tl.arange(0, ROWS)
-    columns = tl.arange(0, CHUNK)[None, :]
-    entries = tl.arange(0, RING)[:, None]
-    held = entries < position
-
-    decays = _load_decays(g_ring_ptr, position, RING)
-    keys = load_chunks(k_ring_ptr + entries * K, held, columns, K)
-    deltas = tl.load(d_ring_ptr + entries * V + rows, held & (rows < V), other=0.0)
-    q, k = load_chunks(q_ptr, True, columns, K), load_chunks(k_ptr, True, columns, K)
-    v = tl.load(v_ptr + rows, rows < V)
+    columns = tl.arange(0, PADDED_K)[None, :]
+    is_k = tl.arange(0, 2) == 0
     if SPLIT:
         row_ptr = state_ptr.to(tl.pointer_type(tl.bfloat16)) + rows[:, None] * 2 * K
     else:
         row_ptr = state_ptr + rows[:, None] * K
-    state = load_chunks(row_ptr, rows[:, None] < V, columns, K)
+    # Tensor cores multiply two 16-bit values of one type without rounding. Others take FMAs.
+    STORED: tl.constexpr = row_ptr.dtype.element_ty
+    TENSOR_CORES: tl.constexpr = STORED != tl.float32 and STORED == q_ptr.dtype.element_ty
+
+    decays = load_decays(g_ring_ptr, position, RING)
+    v = tl.load(v_ptr + rows, rows < V)
+    if not TENSOR_CORES:
+        chunk = tl.arange(0, CHUNK)[None, :]
+        q, k = load_chunks(q_ptr, True, chunk, K), load_chunks(k_ptr, True, chunk, K)
+        state = load_chunks(row_ptr, rows[:, None] < V, chunk, K)
+    kq = tl.zeros((2, PADDED_K), q_ptr.dtype.element_ty)
+    keys = tl.zeros((RING, PADDED_K), k_ring_ptr.dtype.element_ty)
+    deltas = tl.zeros((RING, ROWS), d_ring_ptr.dtype.element_ty)
+    # Always true. Triton moves an operand to shared memory right after the statement that makes
+    # it, and without this block each load would wait for the one before.
+    tile = tl.zeros((ROWS, PADDED_K), STORED)
+    if position >= 0:
+        kq = tl.load(q_ptr + tl.where(is_k, H * K, 0)[:, None] + columns, columns < K, other=0.0)
+        keys = load_entries(k_ring_ptr, position, columns, K, RING)
+        deltas = load_entries(d_ring_ptr, position, rows[None, :], V, RING)
+        if TENSOR_CORES:
+            tile = load_chunks(row_ptr, rows[:, None] < V, columns, K)[0]
     tl.debug_barrier()  # or ptxas delays loads to save registers, at a round trip each
 
     factors, g, beta = _gates_and_factors(token, L2_NORM)
-    _append_key_and_decay(rings, position, duties, token[1].to(tl.float32) * factors[1], g, K)
-    G, w = _weights(decays)
-    # Products with k and q are joined wherever they cross between warps.
-    shares = tl.join(w * dot(keys, k), w * dot(keys, q))
-    recent = tl.sum(shares * tl.join(deltas, deltas).to(tl.float32), 0)
-    old = tl.join(tl.sum(dot(state, k), 1), tl.sum(dot(state, q), 1))
-    state_k, state_q = tl.split(tl.fma(G, old, recent))
-    delta, out = delta_and_output(state_k, state_q, v, factors, g, beta)
+    q_factor, k_factor, k_dot_q = factors
+    append_key_and_decay(rings, position, duties, token[1], k_factor, g, K)
+    G, w = weights(decays)
+    normalising = tl.where(is_k, k_factor, q_factor)
+    shares = w * exact_dot(keys, tl.trans(kq.to(tl.float32) * normalising[:, None]), PRECISION)
+    recent = exact_dot(tl.trans(deltas), shares, PRECISION)
+    if TENSOR_CORES:
+        old = exact_dot(tile, tl.trans(kq), PRECISION)
+    else:
+        old = tl.join(tl.sum(dot(state, k), 1), tl.sum(dot(state, q), 1))
+    state_k, state_q = tl.split(tl.fma(G * normalising[None, :], old, recent))
+    scaled = 1.0, 1.0, k_dot_q * k_factor * q_factor
+    delta, out = delta_and_output(state_k, state_q, v, scaled, g, beta)
     tl.store(out_ptr + rows, out, rows < V)
     tl.store(d_ring_ptr + position * V + rows, delta, duties[0] & (rows < V))
 
@@ -128,10 +131,11 @@ def _first_split_step(
     ROWS: tl.constexpr,
 ) -> None:
     """The rings are empty and the slot is ordinary fp32. Split it, unless this is a flush."""
+    q_ptr, k_ptr, v_ptr = token[2]
     columns = tl.arange(0, K)[None, :]
-    q, k, v_ptr = (token[0][None, :],), (token[1][None, :],), token[2][2]
+    q, k = load_chunks(q_ptr, True, columns, K), load_chunks(k_ptr, True, columns, K)
     factors, g, beta = _gates_and_factors(token, L2_NORM)
-    _append_key_and_decay(rings, 0, duties, token[1].to(tl.float32) * factors[1], g, K)
+    append_key_and_decay(rings, 0, duties, token[1], factors[1], g, K)
     for start in range(0, ROWS, TILE):
         rows = first_row + start + tl.arange(0, TILE)[:, None]
         state = load_chunks(state_ptr + rows * K, rows < V, columns, K)
@@ -146,19 +150,6 @@ def _first_split_step(
             delta, out = delta_and_output(dot(state, k), dot(state, q), v, factors, g, beta)
             tl.store(rings[0] + rows, delta, rows < V)
         tl.store(out_ptr + rows, out, rows < V)
-
-
-@triton.jit
-def _outer_products(weighted: tl.tensor, keys: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """fp32 [RING, rows] and [RING, K] -> the sum of their rows' outer products, [rows, K]."""
-    if keys.dtype == tl.float16:
-        # In two parts, so that the tensor cores add no rounding to the ring's own.
-        high = weighted.to(tl.float16)
-        low = (weighted - high.to(tl.float32)).to(tl.float16)
-        total = tl.dot(tl.trans(high), keys, tl.dot(tl.trans(low), keys))
-    else:
-        total = tl.dot(tl.trans(weighted), keys.to(tl.float32), input_precision=PRECISION)
-    return total
 
 
 @triton.jit
@@ -180,19 +171,18 @@ def _flush(
     PRECISION: tl.constexpr,
 ) -> None:
     """Form S, take an ordinary step from it, and store that as the new checkpoint."""
-    q, k, v_ptr = (token[0][None, :],), (token[1][None, :],), token[2][2]
+    q_ptr, k_ptr, v_ptr = token[2]
     d_ring_ptr, k_ring_ptr, g_ring_ptr = rings
     columns = tl.arange(0, PADDED_K)[None, :]
-    entries = tl.arange(0, RING)[:, None]
-    held = entries < position
-    decays = _load_decays(g_ring_ptr, position, RING)
-    keys = load_chunks(k_ring_ptr + entries * K, held, columns, K)[0]
+    decays = load_decays(g_ring_ptr, position, RING)
+    keys = load_entries(k_ring_ptr, position, columns, K, RING)
+    q, k = load_chunks(q_ptr, True, columns, K), load_chunks(k_ptr, True, columns, K)
     factors, g, beta = _gates_and_factors(token, L2_NORM)
-    G, w = _weights(decays)
+    G, w = weights(decays)
     for start in range(0, ROWS, TILE):
         tile = first_row + start + tl.arange(0, TILE)
         rows = tile[:, None]
-        deltas = tl.load(d_ring_ptr + entries * V + tile, held & (tile < V), other=0.0)
+        deltas = load_entries(d_ring_ptr, position, tile[None, :], V, RING)
         v = tl.load(v_ptr + rows, rows < V)
         if SPLIT:
             halves_ptr = state_ptr.to(tl.pointer_type(tl.int16)) + rows * 2 * K
@@ -200,7 +190,7 @@ def _flush(
         else:
             checkpoint = load_chunks(state_ptr + rows * K, rows < V, columns, K)[0]
         tl.debug_barrier()  # a thread's values land on other threads' halves
-        recent = _outer_products(w * deltas.to(tl.float32), keys, PRECISION)
+        recent = exact_dot(tl.trans(w * deltas.to(tl.float32)), keys, PRECISION)
         state = tl.fma(G, checkpoint.to(tl.float32), recent)
         updated, out = delta_update((state,), q, k, v, factors, g, beta)
         store_chunks(state_ptr + rows * K, rows < V, columns, K, updated)
@@ -256,6 +246,8 @@ def gdn_decode_replay_kernel(
     ROWS: tl.constexpr,
     PRECISION: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """d = beta (v - decay S k);  out = (decay S + d k^T) q
     then, on a flush, S0 <- decay S + d k^T; otherwise rings[position] <- (d, k, g)
@@ -271,7 +263,7 @@ def gdn_decode_replay_kernel(
     key_head = head // (HV // H)
     qkv_ptr += row * qkv_stride
     q_ptr, k_ptr = qkv_ptr + key_head * K, qkv_ptr + (H + key_head) * K
-    lanes = tl.arange(0, PADDED_K)
+    lanes = tl.arange(0, _WARP)
 
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
@@ -282,13 +274,27 @@ def gdn_decode_replay_kernel(
     a = tl.load(a_ptr + row * a_stride + head)
     b = tl.load(b_ptr + row * b_stride + head)
     token = (
-        tl.load(q_ptr + lanes, lanes < K, other=0.0),
-        tl.load(k_ptr + lanes, lanes < K, other=0.0),
+        load_chunks(q_ptr, True, lanes, K),
+        load_chunks(k_ptr, True, lanes, K),
         (q_ptr, k_ptr, qkv_ptr + 2 * H * K + head * V),
         (a, b, tl.load(A_log_ptr + head), tl.load(dt_bias_ptr + head)),
         scale,
     )
+    LINE: tl.constexpr = 1024 // state_ptr.dtype.element_ty.primitive_bitwidth
+    if AHEAD:
+        later = row + AHEAD
+        later_slot = tl.load(indices_ptr + later * indices_stride, later * HV * (V // ROWS) < tl.num_programs(0), other=-1).to(tl.int64)
+        later_ptr = state_ptr + later_slot * state_stride + (head * V + first_row) * K
+        if is_live(later_slot, first_slot, slots):
+            if HALF_READS:
+                _prefetch(later_ptr, ROWS, K)
+                _prefetch(later_ptr + LINE, ROWS, K)
+            else:
+                _prefetch(later_ptr, ROWS * K // LINE, LINE)
     state_ptr += slot * state_stride + head * V * K
+    if PREFETCH:
+        if is_live(slot, first_slot, slots) & (flush | (position == 0)):
+            _prefetch(state_ptr + first_row * K, ROWS * K // LINE, LINE)
     rings = (
         d_ring_ptr + slot * d_ring_stride + head * L * V,
         k_ring_ptr + slot * k_ring_stride + key_head * L * K,
@@ -315,5 +321,5 @@ def gdn_decode_replay_kernel(
     else:
         _plain_step(
             token, state_ptr, rings, out_ptr, position, duties, first_row,
-            K, V, L2_NORM, HALF_READS, RING, CHUNK, ROWS,
+            H, K, V, L2_NORM, HALF_READS, RING, PADDED_K, CHUNK, ROWS, PRECISION,
         )  # fmt: skip

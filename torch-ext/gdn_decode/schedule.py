@@ -27,6 +27,7 @@ class Schedule(NamedTuple):
     prefetch: bool = False
     lanes: int = 16  # threads side by side in a row of the state
     registers: int | None = None  # at most, per thread; NVIDIA only
+    ahead: int = 0
 
     def prefetches(self, promised: bool) -> bool:
         return self.dependent_launch and self.prefetch and bool(promised)
@@ -81,10 +82,12 @@ def packed_ladder(shape: Shape, gpu: Gpu) -> Ladder:
     return always(_HOST_TILE)
 
 
-def step_schedule(shape: Shape, gpu: Gpu) -> Schedule:
-    """One program per head, because the norm spans it. 128 values of the state per thread."""
+def step_schedule(shape: Shape, gpu: Gpu, with_norm: bool) -> Schedule:
+    """The norm spans a head, so with it a head is one program."""
     rows = _power_of_2(shape.V)
-    warps = min(max(rows * _power_of_2(shape.K) // (128 * gpu.warp_size), 1), 8)
+    if not with_norm:
+        rows = min(rows, 64 if gpu == INTERPRETER else 32)
+    warps = 8 if rows * shape.K > 128 * 128 else 4
     return Schedule(rows, 1, warps, lanes=64 if gpu == INTERPRETER else 8)
 
 

@@ -100,7 +100,7 @@ def gdn_decode_step_kernel(
     SILU_GATE: tl.constexpr,
     CHUNK: tl.constexpr,
     PADDED_K: tl.constexpr,
-    PADDED_V: tl.constexpr,
+    ROWS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
     PREFETCH: tl.constexpr,
 ) -> None:
@@ -111,12 +111,14 @@ def gdn_decode_step_kernel(
     a, b [B, HV]  A_log, dt_bias [HV]    indices [B]  state [slots, HV, V, K]
     z, out [B, HV, V]    norm_weight [V]    arrivals [B, H]
 
-    One program per value head. Those of a key head all read its q and k history, so they count
-    themselves in `arrivals`, and the last one shifts it. Nobody waits.
+    A program takes ROWS rows of a value head: all of them, if there is a norm. The programs of a
+    key head all read its q and k history, so they count themselves in `arrivals`, and the last
+    one shifts it. Nobody waits.
     """
-    token, head, _ = locate(HV, V, PADDED_V)
+    token, head, first_row = locate(HV, V, ROWS)
+    SHARERS: tl.constexpr = HV // H * ((V + ROWS - 1) // ROWS)
     key_head = head // (HV // H)
-    lanes, rows = tl.arange(0, PADDED_K), tl.arange(0, PADDED_V)
+    lanes, rows = tl.arange(0, PADDED_K), first_row + tl.arange(0, ROWS)
     columns = tl.arange(0, CHUNK)[None, :]
     # Each of these has an entry for q, k and v.
     channels = key_head * K + lanes, (H + key_head) * K + lanes, 2 * H * K + head * V + rows
@@ -161,7 +163,7 @@ def gdn_decode_step_kernel(
         # Past this barrier the q and k history has been used, not only asked for, by every
         # thread. So the count needs no fence.
         tl.debug_barrier()
-        if HV > H:
+        if SHARERS > 1:
             arrivals_ptr += token * H + key_head
             # One lane of a vector, as a scalar's result would be waited for at once.
             earlier = tl.atomic_add(arrivals_ptr + 0 * lanes, 1, lanes == 0, sem="relaxed")
@@ -180,8 +182,8 @@ def gdn_decode_step_kernel(
         tl.store(out_ptr, out, rows < V)
 
         last = True
-        if HV > H:
-            last = tl.sum(tl.where(lanes == 0, earlier, 0)) == HV // H - 1
+        if SHARERS > 1:
+            last = tl.sum(tl.where(lanes == 0, earlier, 0)) == SHARERS - 1
             tl.store(arrivals_ptr, 0, last)
         if last:
             for i in tl.static_range(2):
@@ -255,7 +257,7 @@ def _plan(
     sizes: dict[str, int | None] = {"B": B, "H": shape.H}
     layout.expect("workspace", used, sizes, device, dense_from=0, dtypes=(torch.int32,))
 
-    schedule = schedule or step_schedule(shape, gpu)
+    schedule = schedule or step_schedule(shape, gpu, with_norm=z is not None)
     arguments = dict(
         qkv_stride=mixed_qkv.stride(0),
         a_stride=a.stride(0),
@@ -277,11 +279,11 @@ def _plan(
         SILU_GATE=gate == "silu",
         CHUNK=chunk_width(K, state.dtype, schedule),
         PADDED_K=triton.next_power_of_2(K),
-        PADDED_V=triton.next_power_of_2(V),
+        ROWS=schedule.rows,
         DEPENDENT_LAUNCH=schedule.dependent_launch,
         PREFETCH=schedule.prefetches(prefetch_state),
     )
-    launch = Launch(schedule, B * HV, arguments)
+    launch = Launch(schedule, B * HV * triton.cdiv(V, schedule.rows), arguments)
     return Plan(launch, [launch])
 
 
