@@ -1,9 +1,10 @@
 """Compare your vLLM, stock and patched, on your model: speed, kernels and accuracy.
 
     python apply_kernel.py apply
-    python benchmarks/engine.py Qwen/Qwen3.5-4B --batches 1 32 256
+    python benchmarks/engine.py Qwen/Qwen3.5-4B
 
-Each engine runs in a process of its own; the stock one with GDN_DECODE_DISABLE=1. Accuracy loads
+With --replay it also runs --use-replayssm: stock, patched, and patched with half reads.
+Each engine runs in a process of its own; stock ones with GDN_DECODE_DISABLE=1. Accuracy loads
 the model in fp32 through transformers, on one GPU: use --no-accuracy if it does not fit.
 """
 
@@ -21,16 +22,26 @@ from rich.table import Table
 
 HERE = Path(__file__).absolute().parent
 
+# name -> (patched, --use-replayssm, half reads)
+ENGINES = {
+    "stock": (False, False, False),
+    "patched": (True, False, False),
+    "stock, replay": (False, True, False),
+    "patched, replay": (True, True, False),
+    "patched, half reads": (True, True, True),
+}
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", help="a Hub id or a folder")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 256])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32, 256])
     parser.add_argument("--steps", type=int, default=256, help="decode steps timed per repeat")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--llm", type=json.loads, default={}, help="more LLM() arguments, as JSON")
+    parser.add_argument("--replay", action="store_true", help="also with deferred writes")
     parser.add_argument("--no-accuracy", action="store_true")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
@@ -39,9 +50,13 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def run_engine(job: dict[str, Any], *, stock: bool) -> dict[str, Any]:
+def run_engine(job: dict[str, Any], name: str) -> dict[str, Any]:
+    patched, replay, half_reads = ENGINES[name]
+    if replay:
+        job = job | {"llm": job["llm"] | {"use_replayssm": True}}
     environ = os.environ | {
-        "GDN_DECODE_DISABLE": "1" if stock else "0",
+        "GDN_DECODE_DISABLE": "0" if patched else "1",
+        "GDN_DECODE_HALF_READS": "1" if half_reads else "0",
         # The workers import engine_run by name.
         "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")])),
     }
@@ -50,7 +65,7 @@ def run_engine(job: dict[str, Any], *, stock: bool) -> dict[str, Any]:
         command = [sys.executable, str(HERE / "engine_run.py"), json.dumps(job), str(result)]
         subprocess.run(command, env=environ, stdout=sys.stderr, check=False)
         if not result.exists():
-            sys.exit(f"The {'stock' if stock else 'patched'} engine failed; its log is above.")
+            sys.exit(f"The engine ({name}) failed; its log is above.")
         return json.loads(result.read_bytes())
 
 
@@ -85,13 +100,13 @@ def add_accuracy(model_name: str, runs: dict[str, Any]) -> None:
 
 def show(runs: dict[str, Any]) -> None:
     console = Console(markup=False)
-    speed = Table("batch", "", "tokens/s", "graph, us", "GDN decode kernels in the graph", box=None)
+    speed = Table("batch", "", "tokens/s", "graph, us", "GDN kernels", box=None)
     for batch in runs["stock"]["batches"]:
         for name, run in runs.items():
             cell = run["batches"][batch]
             kernels = "\n".join(f"{k} ({us} us)" for k, us in cell["gdn_kernels"].items())
-            figures = (f"{cell['tokens_per_s']:.0f}", str(cell["graph_us"] or "no graph"))
-            speed.add_row(batch, name, *figures, kernels)
+            figures = (f"{cell['tokens_per_s']:.0f}", str(cell["graph_us"] or ""))
+            speed.add_row(batch, name, *figures, kernels or "\n".join(cell["ran"]))
     console.print(speed)
     for name, run in runs.items():
         if scores := run.get("accuracy"):
@@ -111,7 +126,8 @@ def main() -> None:
     job = {
         name: getattr(arguments, name) for name in ("model", "batches", "steps", "repeats", "llm")
     }
-    runs = {"stock": run_engine(job, stock=True), "patched": run_engine(job, stock=False)}
+    names = [name for name, (_, replay, _) in ENGINES.items() if arguments.replay or not replay]
+    runs = {name: run_engine(job, name) for name in names}
     try:
         if not arguments.no_accuracy:
             add_accuracy(arguments.model, runs)
@@ -121,9 +137,9 @@ def main() -> None:
             kept = {n: {k: v for k, v in run.items() if k != "samples"} for n, run in runs.items()}
             job["model"] = Path(arguments.model).name
             arguments.json.write_text(json.dumps({"format": 1, **job, **kept}, indent=1) + "\n")
-    kernels = [k for cell in runs["patched"]["batches"].values() for k in cell["gdn_kernels"]]
+    kernels = [k for cell in runs["patched"]["batches"].values() for k in cell["ran"]]
     if not any(kernel.startswith("gdn_decode_") for kernel in kernels):
-        sys.exit("None of gdn-decode's kernels showed in the patched engine's CUDA graphs.")
+        sys.exit("None of gdn-decode's kernels showed in the patched engine's profile.")
 
 
 if __name__ == "__main__":

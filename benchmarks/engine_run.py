@@ -1,5 +1,6 @@
 """One engine's share of engine.py: python engine_run.py JOB_JSON RESULT_FILE"""
 
+import itertools
 import json
 import random
 import re
@@ -32,11 +33,16 @@ class Profiler:
         with tempfile.TemporaryDirectory() as scratch:
             trace = Path(scratch, "trace.json")
             self.graph_profile.export_chrome_trace(str(trace))
-            return typical_graph(json.loads(trace.read_bytes())["traceEvents"])
+            events = json.loads(trace.read_bytes())["traceEvents"]
+        kernels = {event["name"] for event in events if event.get("cat") == "kernel"}
+        return typical_graph(events) | {"ran": sorted(filter(GDN_KERNEL.search, kernels))}
 
 
 def typical_graph(events: list[dict[str, Any]]) -> dict[str, Any]:
-    """The median replay among the graphs that hold a decode kernel. Prefills replay none."""
+    """The mean of 16 decode steps in a row, which with deferred writes is one cycle.
+
+    They are the middle ones, when all rows are decoding. Steps with a prefill have no such graph.
+    """
     replays: dict[int, list[dict[str, Any]]] = {
         event["args"]["correlation"]: []
         for event in events
@@ -53,13 +59,13 @@ def typical_graph(events: list[dict[str, Any]]) -> dict[str, Any]:
     steps = [ks for ks in replays.values() if any(decode.search(k["name"]) for k in ks)]
     if not steps:
         return {"graph_us": None, "gdn_kernels": {}}
-    median = sorted(steps, key=span)[len(steps) // 2]
+    cycle = steps[max(len(steps) // 2 - 8, 0) :][:16]
     durations = defaultdict(list)
-    for kernel in median:
+    for kernel in itertools.chain(*cycle):
         if GDN_KERNEL.search(kernel["name"]):
             durations[kernel["name"]].append(kernel["dur"])
     return {
-        "graph_us": round(span(median)),
+        "graph_us": round(statistics.mean(map(span, cycle))),
         "gdn_kernels": {name: round(statistics.mean(us), 1) for name, us in durations.items()},
     }
 
@@ -78,22 +84,21 @@ class Engine:
         self.vocabulary = self.llm.llm_engine.model_config.get_vocab_size()
         self.random = random.Random(0)  # both engines see the same prompts
 
-    def generate(self, batch: int, tokens: int, **sampling: Any) -> tuple[list[Any], float]:
+    def generate(self, lengths: list[int], **sampling: Any) -> tuple[list[Any], float]:
+        """One request for each of these numbers of new tokens."""
         ordinary = range(self.vocabulary * 3 // 4)  # special tokens lie at the end
         prompts = [
-            {"prompt_token_ids": self.random.choices(ordinary, k=PROMPT_TOKENS)}
-            for _ in range(batch)
+            {"prompt_token_ids": self.random.choices(ordinary, k=PROMPT_TOKENS)} for _ in lengths
         ]
-        greedy = self.vllm.SamplingParams(
-            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **sampling
-        )
+        greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, **sampling}
+        options = [self.vllm.SamplingParams(max_tokens=length, **greedy) for length in lengths]
         start = time.perf_counter()
-        outputs = self.llm.generate(prompts, greedy, use_tqdm=False)
+        outputs = self.llm.generate(prompts, options, use_tqdm=False)
         return outputs, time.perf_counter() - start
 
-    def samples(self, batch: int) -> list[dict[str, Any]]:
+    def samples(self, lengths: list[int]) -> list[dict[str, Any]]:
         found = []
-        for request in self.generate(batch, 128, logprobs=0)[0]:
+        for request in self.generate(lengths, logprobs=0)[0][:8]:
             answer = request.outputs[0]
             steps = zip(answer.token_ids, answer.logprobs, strict=True)
             found.append(
@@ -107,36 +112,39 @@ class Engine:
 
     def tokens_per_second(self, batch: int, steps: int, repeats: int) -> float:
         """Subtracting a short run from a long one leaves decode steps alone."""
-        self.generate(batch, 16)
         seconds = [
-            self.generate(batch, 16 + steps)[1] - self.generate(batch, 16)[1]
+            self.generate([16 + steps] * batch)[1] - self.generate([16] * batch)[1]
             for _ in range(repeats)
         ]
         return round(batch * steps / statistics.median(seconds), 1)
 
-    def profile(self, batch: int) -> dict[str, Any]:
+    def profile(self, lengths: list[int]) -> dict[str, Any]:
         self.llm.collective_rpc("start_graph_profile")
-        self.generate(batch, 40)
+        self.generate(lengths)
         return self.llm.collective_rpc("stop_graph_profile")[0]
 
-
-def main() -> None:
-    job = json.loads(sys.argv[1])
-    engine = Engine(job)
-    # Small and large batches can take different kernels: score rows of both.
-    samples = engine.samples(8) + engine.samples(max(job["batches"]))[:8]
-    speeds = {b: engine.tokens_per_second(b, job["steps"], job["repeats"]) for b in job["batches"]}
-    # Last: once the profiler has run, launches stay slower.
-    batches = {b: {"tokens_per_s": speeds[b], **engine.profile(b)} for b in job["batches"]}
-    result = {
-        "vllm": engine.vllm.__version__,
-        "torch": torch.__version__,
-        "gpu": torch.cuda.get_device_name(),
-        "batches": batches,
-        "samples": samples,
-    }
-    Path(sys.argv[2]).write_text(json.dumps(result))
+    def measure(self, job: dict[str, Any]) -> dict[str, Any]:
+        batches, steps, most = job["batches"], job["steps"], max(8, *job["batches"])
+        # More requests than fit, of many lengths: as one ends, the next one's prefill joins in.
+        arrivals = [self.random.randint(8, 72) for _ in range(2 * most)]
+        # Small, large and mixed batches take different kernels: score rows of each.
+        samples = self.samples([128] * 8) + self.samples([64] * most)
+        samples += self.samples([64] * 8 + arrivals[8:])
+        speeds = {str(b): self.tokens_per_second(b, steps, job["repeats"]) for b in batches}
+        seconds = statistics.median(self.generate(arrivals)[1] for _ in range(job["repeats"]))
+        speeds["mixed"] = round(sum(arrivals) / seconds, 1)
+        # Last: once the profiler has run, launches stay slower.
+        profiles = {str(batch): self.profile([32] * batch) for batch in batches}
+        profiles["mixed"] = self.profile([2, 4] * most) | typical_graph([])
+        return {
+            "vllm": self.vllm.__version__,
+            "torch": torch.__version__,
+            "gpu": torch.cuda.get_device_name(),
+            "batches": {name: {"tokens_per_s": speeds[name], **profiles[name]} for name in speeds},
+            "samples": samples,
+        }
 
 
 if __name__ == "__main__":
-    main()
+    job = json.loads(sys.argv[1])
+    Path(sys.argv[2]).write_text(json.dumps(Engine(job).measure(job)))

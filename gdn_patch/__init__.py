@@ -6,15 +6,15 @@ __version__ = "0.1.0"
 __all__ = ["PatchError", "patch", "unpatch"]
 
 
-def patch(host: str = "vllm", *, force: bool = False) -> list[str]:
+def patch(host: str = "vllm", *, force: bool = False, half_reads: bool = False) -> list[str]:
     """Patch the host in this process, and return the names of the replacements.
 
-    Call it before the engine captures its CUDA graphs. Spawned workers do not inherit it.
-    Raises PatchError if nothing can be replaced; `force` is `apply --force`.
+    Call it before the engine is built. Spawned workers do not inherit it. Raises PatchError if
+    nothing can be replaced. `force` and `half_reads` are `apply`'s flags.
     """
     from .hosts import runtime
 
-    return runtime.patch(host, force)
+    return runtime.patch(host, force, half_reads)
 
 
 def unpatch() -> None:

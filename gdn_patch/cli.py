@@ -72,11 +72,17 @@ def apply(
     mode: Annotated[
         Mode,
         typer.Option(
-            help="file appends a block to two modules; plugin changes no file of the host."
+            help="file appends a block to up to three modules; plugin changes no file of the host."
         ),
     ] = Mode.file,
     host: HostOption = "vllm",
     python: PythonOption = None,
+    half_reads: Annotated[
+        bool,
+        typer.Option(
+            "--half-reads", help="With vLLM's --use-replayssm: faster, with slightly more rounding."
+        ),
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the changes; make none.")
     ] = False,
@@ -87,7 +93,9 @@ def apply(
     """Put the kernels into an installed vLLM."""
     with _plain_errors():
         environment = locate.probe(host_named(host), python)
-        applied = applying.apply(environment, mode.value, force=force, dry_run=dry_run)
+        applied = applying.apply(
+            environment, mode.value, force=force, dry_run=dry_run, half_reads=half_reads
+        )
     display.applied(applied, mode.value, dry_run)
     for obstacle in inspecting.obstacles(environment, applied.verdict.row, mode.value, os.environ):
         display.say(f"In the way: {obstacle}", "yellow")

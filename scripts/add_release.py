@@ -22,7 +22,7 @@ def fingerprints(host: Host, version: str, site: Path) -> dict[str, str]:
     release = Version(version).release
     if (row := host.row_for(release)) is None:
         sys.exit(f"{host.title} {version} is older than the first row of its table.")
-    sources = Sources(Installed(host, version, site / host.package, site), row)
+    sources = Sources(Installed(host, version, site / host.package, site), row, opt_in=True)
     if faults := list(sources.faults.values()):
         sys.exit(f"{version}: {faults[0]}. Add a row to gdn_patch/hosts/{host.package}.py.")
     return sources.fingerprints

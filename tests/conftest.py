@@ -1,12 +1,19 @@
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from gdn_patch.measure import machine
 
 machine.prepare()  # without a GPU, turns on Triton's interpreter before any kernel is defined
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=8 if torch.cuda.is_available() else 25,  # on a GPU each new shape is a compile
+    phases=[Phase.generate],
+)
 settings.load_profile("seeded")
 
 

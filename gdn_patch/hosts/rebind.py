@@ -4,6 +4,7 @@ Each replacement carries the function that it replaced. So there is no list to k
 copy of gdn_patch can undo the work of any other.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.abc import MetaPathFinder
@@ -12,34 +13,59 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 _STOCK = "__gdn_decode_stock__"
+_CLASS = "__gdn_decode_class__"  # in a module: its class whose methods were replaced
+
+
+Function = Callable[..., Any]
+Wrap = Callable[[Function], Function]  # stock -> ours
 
 
 def stock_of(function: Any) -> Any:
     return getattr(function, _STOCK, function)
 
 
-def _bound_functions() -> Iterator[tuple[dict[str, Any], str, FunctionType]]:
+def _replacement(current: Function, wrap: Wrap) -> Function:
+    stock = stock_of(current)
+    ours = functools.update_wrapper(wrap(stock), stock, ("__name__", "__doc__"), ())
+    setattr(ours, _STOCK, stock)
+    return ours
+
+
+def _namespaces() -> Iterator[dict[str, Any]]:
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
-            # Not vars(): that would set off lazy modules.
-            namespace = object.__getattribute__(module, "__dict__")
-            for name, value in list(namespace.items()):
-                if type(value) is FunctionType:
-                    yield namespace, name, value
+            yield object.__getattribute__(module, "__dict__")  # vars() would set off lazy modules
 
 
-def here(namespace: dict[str, Any], name: str, ours: Callable[..., Any]) -> None:
-    setattr(ours, _STOCK, stock_of(namespace[name]))
-    namespace[name] = ours
+def _bound_functions() -> Iterator[tuple[dict[str, Any], str, FunctionType]]:
+    for namespace in _namespaces():
+        for name, value in list(namespace.items()):
+            if type(value) is FunctionType:
+                yield namespace, name, value
 
 
-def everywhere(namespace: dict[str, Any], name: str, ours: Callable[..., Any]) -> None:
+def here(namespace: dict[str, Any], name: str, wrap: Wrap) -> None:
+    namespace[name] = _replacement(namespace[name], wrap)
+
+
+def everywhere(namespace: dict[str, Any], name: str, wrap: Wrap) -> None:
     """Also in each module that has already imported the function, under whatever name."""
     previous = namespace[name]
-    here(namespace, name, ours)
+    here(namespace, name, wrap)
     for other, alias, function in _bound_functions():
         if function is previous:
-            other[alias] = ours
+            other[alias] = namespace[name]
+
+
+def class_with(namespace: dict[str, Any], method_name: str) -> type:
+    """The module's one class that defines this method."""
+    (found,) = {c for c in namespace.values() if isinstance(c, type) and method_name in vars(c)}
+    return found
+
+
+def method(namespace: dict[str, Any], owner: type, name: str, wrap: Wrap) -> None:
+    setattr(owner, name, _replacement(vars(owner)[name], wrap))
+    namespace[_CLASS] = owner
 
 
 class AfterImport(MetaPathFinder):
@@ -81,3 +107,7 @@ def restore_all() -> None:
     _remove_hooks()
     for namespace, name, function in _bound_functions():
         namespace[name] = stock_of(function)
+    for owner in filter(None, (namespace.pop(_CLASS, None) for namespace in _namespaces())):
+        for name, function in list(vars(owner).items()):
+            if type(function) is FunctionType:
+                setattr(owner, name, stock_of(function))

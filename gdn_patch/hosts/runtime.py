@@ -20,7 +20,7 @@ class Patch:
         self.host, self.verdict = installed.host, verdict
         verdict.require_any()
         self.adapter = importlib.import_module(f".{self.host.package}_adapter", __package__)
-        self.roles = {verdict.row.modules[role]: role for role in self.host.patched_roles}
+        self.roles = self.host.attached_modules(verdict.row)
         self.log = logging.getLogger(guard.logger_name(self.host))
         self.line: str | None = (
             f"gdn-decode {__version__} in {installed} ({how}) replaced: "
@@ -31,8 +31,10 @@ class Patch:
     def attach(self, namespace: dict[str, Any]) -> None:
         role = self.roles[namespace["__name__"]]
         self.adapter.attach(role, namespace, self.verdict.row, self.verdict.accepted)
-        if self.line:
-            self.log.info("%s", self.line)
+        # A guard's module may load before the workers are forked, or the log is set up.
+        if self.line and role in self.host.patched_roles:
+            wanted_more = self.verdict.why_no_half_reads
+            self.log.log(logging.WARNING if wanted_more else logging.INFO, "%s", self.line)
             self.line = None
 
     def attach_now_or_on_import(self) -> None:
@@ -56,11 +58,11 @@ def _disabled(host_name: str) -> bool:
     return disabled
 
 
-def patch(host_name: str, force: bool) -> list[str]:
+def patch(host_name: str, force: bool, half_reads: bool) -> list[str]:
     installed = locate.this_process(host_named(host_name)).require_host()
     if _disabled(host_name):
         return []
-    verdict = judge(installed, force=force)
+    verdict = judge(installed, force=force, half_reads=guard.half_reads(os.environ, half_reads))
     Patch(installed, verdict, "this process").attach_now_or_on_import()
     return list(verdict.accepted)
 
@@ -71,7 +73,9 @@ def _applied_patch(host_name: str, folder: Path) -> Patch | None:
         return None
     record = private.verify(folder)
     installed = locate.this_process(host_named(host_name)).require_host()
-    return Patch(installed, judge(installed, forced_code=record.forced_code), f"{record.mode} mode")
+    half_reads = guard.half_reads(os.environ, record.half_reads)
+    verdict = judge(installed, forced_code=record.forced_code, half_reads=half_reads)
+    return Patch(installed, verdict, f"{record.mode} mode")
 
 
 def start(host_name: str, folder: Path, caller_format: int, namespace: Any = None) -> None:

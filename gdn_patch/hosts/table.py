@@ -24,6 +24,7 @@ class Piece:
     name: str  # a function or a method
     kind: Literal["definition", "callers"] = "definition"
     parameters: tuple[str, ...] | None = None  # which not even --force lets differ
+    optional: tuple[str, ...] = ()  # further parameters, which only some releases have
 
     def __str__(self) -> str:
         return f"{self.role}: {self.kind} of {self.name}"
@@ -36,6 +37,7 @@ class Replacement:
     builds_on: str | None = None  # an earlier replacement, without which this one stays out
     forcible: bool = True
     since: tuple[int, int] = (0, 0)
+    opt_in: bool = False  # judged only when half reads are asked for
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class Host:
     title: str
     rows: tuple[Row, ...]
     replacements: tuple[Replacement, ...]  # all others build on the first
-    patched_roles: tuple[str, ...]  # the modules in which names are rebound, in import order
+    patched_roles: tuple[str, ...]  # the modules that call us when they load, in import order
+    guard_roles: tuple[str, ...]  # likewise, where they exist; these only refuse requests
     plugin_group: str
     plugin_allowlist: str  # the environment variable that limits which plugins load
     # (environment variables, row) -> the settings that keep the host from calling our kernels
@@ -64,6 +67,14 @@ class Host:
 
     def row_for(self, release: tuple[int, ...]) -> Row | None:
         return next((row for row in reversed(self.rows) if row.since <= release), None)
+
+    def replacements_in(self, row: Row, *, opt_in: bool) -> list[Replacement]:
+        return [r for r in self.replacements if r.since <= row.since and r.opt_in <= opt_in]
+
+    def attached_modules(self, row: Row) -> dict[str, str]:
+        """module name -> role"""
+        roles = (*self.patched_roles, *self.guard_roles)
+        return {row.modules[role]: role for role in roles if role in row.modules}
 
     def source_path(self, package_dir: Path, module: str) -> Path:
         return package_dir.joinpath(*module.split(".")[1:]).with_suffix(".py")

@@ -9,6 +9,12 @@ REPLAY = "fused_recurrent_gated_delta_rule_replayssm"
 TOKENS = "fused_sigmoid_gating_delta_rule_update"
 CONV = "causal_conv1d_update"
 NORM = "fused_gdn_gated_rms_norm"
+NORM_AND_QUANT = "_fused_gdn_gated_rms_norm_quant"
+PLANNER = "plan_replayssm_decode"
+# Methods
+DECODE = "_forward_core_decode_non_spec"
+REARRANGE = "rearrange_mixed_qkv"
+STREAMING_CHECK = "_validate_resumable_request"
 
 _LAYERS = "vllm.model_executor.layers"
 _OLD_FLA = f"{_LAYERS}.fla.ops"
@@ -27,6 +33,11 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
             "model": "vllm.models.qwen3_5.nvidia.model",
             "norm": "vllm.models.qwen3_5.common.fused_gdn_gated_norm",
             "replay": f"{fla}.fused_recurrent_replayssm",
+            "planner": f"{_LAYERS}.mamba.ops.ssu_dispatch",
+            "metadata": "vllm.v1.attention.backends.gdn_attn",
+            "model state": "vllm.v1.worker.gpu.model_states.mamba_hybrid",
+            "scheduler": "vllm.v1.core.sched.scheduler",
+            "frontend": "vllm.v1.engine.async_llm",
         }
     return Row(since, modules, first_slot)
 
@@ -40,11 +51,23 @@ _ROWS = (
     _row((0, 35), _NEW_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
 )
 
-_PACKED_PARAMETERS = (
-    *("mixed_qkv", "a", "b", "A_log", "dt_bias", "scale", "initial_state", "out"),
-    *("ssm_state_indices", "use_qk_l2norm_in_kernel"),
+_TOKEN = ("mixed_qkv", "a", "b", "A_log", "dt_bias", "scale", "initial_state")
+_PACKED_PARAMETERS = (*_TOKEN, "out", "ssm_state_indices", "use_qk_l2norm_in_kernel")
+_REPLAY_PARAMETERS = (
+    *(*_TOKEN, "d_cache", "k_cache", "g_cache", "out", "ssm_state_indices", "write_pos"),
+    *("is_flush", "use_qk_l2norm_in_kernel", "block_v", "num_warps", "num_stages", "nk"),
 )
+_TOKENS_PARAMETERS = (
+    *("A_log", "a", "b", "dt_bias", "q", "k", "v", "beta", "threshold", "scale", "initial_state"),
+    *("inplace_final_state", "cu_seqlens", "ssm_state_indices", "num_accepted_tokens"),
+    *("use_qk_l2norm_in_kernel", "is_kda"),
+)
+_DECODE_PARAMETERS = ("self", "mixed_qkv", "b", "a", "core_attn_out", "attn_metadata")
+
 _PACKED_CALLERS = Piece("layer", PACKED, "callers")
+_REPLAY_CALLERS = Piece("layer", REPLAY, "callers")
+_TOKENS_CALLERS = Piece("layer", TOKENS, "callers")
+_DECODE_CALLERS = Piece("layer", DECODE, "callers")
 _CONV_UPDATE = Piece("conv", CONV)
 
 PACKED_DECODE = Replacement(
@@ -54,6 +77,67 @@ PACKED_DECODE = Replacement(
 # until all earlier ones have ended. Otherwise there is a race, which no test run would show.
 STATE_PREFETCH = Replacement(
     "state prefetch", (_PACKED_CALLERS, _CONV_UPDATE), PACKED_DECODE.name, forcible=False
+)
+FUSED_STEP = Replacement(
+    "fused step",
+    (
+        Piece("layer", DECODE, parameters=_DECODE_PARAMETERS, optional=("virtual_engine",)),
+        _DECODE_CALLERS,
+        _CONV_UPDATE,
+    ),
+    PACKED_DECODE.name,
+)
+# Relies on z lying right after qkv, and on the norm being the next thing that the layer runs.
+FUSED_NORM = Replacement(
+    "fused norm",
+    (
+        Piece("layer", "forward_cuda"),
+        _DECODE_CALLERS,
+        Piece("model", NORM_AND_QUANT),
+        Piece("norm", NORM),
+    ),
+    FUSED_STEP.name,
+    forcible=False,
+    since=(0, 35),
+)
+MIXED_BATCHES = Replacement(
+    "speculative and mixed batches",
+    (
+        Piece("tokens", TOKENS, parameters=_TOKENS_PARAMETERS, optional=("beta_scale",)),
+        _TOKENS_CALLERS,
+    ),
+    PACKED_DECODE.name,
+)
+# Before 0.20 the same copies also feed the prefill kernels, which need them.
+QKV_IN_PLACE = Replacement(
+    "qkv in place",
+    (Piece("layer", REARRANGE), Piece("layer", REARRANGE, "callers")),
+    MIXED_BATCHES.name,
+    forcible=False,
+    since=(0, 20),
+)
+REPLAY_DECODE = Replacement(
+    "replay decode",
+    (Piece("replay", REPLAY, parameters=_REPLAY_PARAMETERS), _REPLAY_CALLERS),
+    PACKED_DECODE.name,
+    since=(0, 35),
+)
+# All the code that decides who reads a slot between flushes. See vllm_half_reads.py.
+HALF_READS = Replacement(
+    "half reads",
+    (
+        _REPLAY_CALLERS,
+        _DECODE_CALLERS,
+        Piece("planner", PLANNER),
+        Piece("metadata", "build"),
+        Piece("model state", "prepare_attn"),
+        Piece("scheduler", "schedule"),
+        Piece("frontend", STREAMING_CHECK, "callers"),
+    ),
+    REPLAY_DECODE.name,
+    forcible=False,
+    since=(0, 35),
+    opt_in=True,
 )
 
 
@@ -76,8 +160,12 @@ VLLM = Host(
     package="vllm",
     title="vLLM",
     rows=_ROWS,
-    replacements=(PACKED_DECODE, STATE_PREFETCH),
+    replacements=(
+        *(PACKED_DECODE, STATE_PREFETCH, FUSED_STEP, FUSED_NORM),
+        *(MIXED_BATCHES, QKV_IN_PLACE, REPLAY_DECODE, HALF_READS),
+    ),
     patched_roles=("fla", "layer"),
+    guard_roles=("frontend",),
     plugin_group="vllm.general_plugins",
     plugin_allowlist="VLLM_PLUGINS",
     obstacles=_obstacles,

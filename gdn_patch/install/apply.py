@@ -6,6 +6,7 @@ import shlex
 from dataclasses import dataclass
 
 from .. import __version__
+from ..errors import PatchError
 from . import changes, file_mode, plugin_mode, private, record
 from .changes import Change, Link, Write
 from .locate import Environment, Installed
@@ -20,12 +21,19 @@ class Applied:
     revert_command: str
 
 
-def apply(environment: Environment, mode: str, *, force: bool, dry_run: bool) -> Applied:
+def apply(
+    environment: Environment, mode: str, *, force: bool, dry_run: bool, half_reads: bool = False
+) -> Applied:
     installed = environment.require_host()
     with changes.locked([installed.site]):
-        verdict = judge(installed, force=force)
+        verdict = judge(installed, force=force, half_reads=half_reads)
         verdict.require_any()
-        planned = _plan(installed, verdict, mode, force)
+        if why := verdict.why_no_half_reads:
+            raise PatchError(
+                f"{installed} cannot use half reads: {why}. Leave out --half-reads, or install "
+                "a release that can."
+            )
+        planned = _plan(installed, verdict, mode, force, half_reads)
         diff = _diff(installed, planned)
         if not dry_run:
             changes.make_all(planned)
@@ -33,12 +41,15 @@ def apply(environment: Environment, mode: str, *, force: bool, dry_run: bool) ->
     return Applied(verdict, planned, diff, shlex.join([environment.python, str(script)]))
 
 
-def _plan(installed: Installed, verdict: Verdict, mode: str, force: bool) -> list[Change]:
+def _plan(
+    installed: Installed, verdict: Verdict, mode: str, force: bool, half_reads: bool
+) -> list[Change]:
     host, site = installed.host, installed.site
     folder = site / host.private_package
     like = installed.package / "__init__.py"
     earlier = record.read_if_sound(folder)
-    modules = [verdict.row.modules[role] for role in host.patched_roles] if mode == "file" else []
+    attached = host.attached_modules(verdict.row) if mode == "file" else {}
+    modules = [module for module in attached if installed.source(module).is_file()]
 
     files = private.code_to_install(host)
     our_code = private.digest(files)
@@ -55,6 +66,7 @@ def _plan(installed: Installed, verdict: Verdict, mode: str, force: bool) -> lis
         our_code=our_code,
         forced_code=verdict.code if force else None,
         files=entries,
+        half_reads=half_reads,
     ).encode()
 
     # The old mode goes while its record is still there; the new one comes once ours is whole.

@@ -12,7 +12,7 @@ from .record import PatchedFile, Record
 
 def _possible_files(host: Host, package: Path) -> Iterator[tuple[str, Path]]:
     """Every row's, so that blocks are found without a record and whatever the version is now."""
-    for module in dict.fromkeys(row.modules[r] for row in host.rows for r in host.patched_roles):
+    for module in dict.fromkeys(m for row in host.rows for m in host.attached_modules(row)):
         yield module, host.source_path(package, module)
 
 

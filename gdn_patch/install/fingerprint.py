@@ -1,6 +1,7 @@
 """Hashes of a host's code that ignore comments, docstrings, formatting and the Python version."""
 
 import ast
+import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -50,6 +51,14 @@ def _global_names(node: ast.AST) -> set[str]:
     return {n.id for n in names} - local
 
 
+def _own_attributes(function: Function) -> set[str]:
+    return {
+        node.attr
+        for node in ast.walk(function)
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self"
+    }
+
+
 def _single_imports(statement: ast.stmt) -> Iterable[ast.stmt]:
     """Split `import a, b`, so that a name's neighbours and their order do not count."""
     if isinstance(statement, ast.Import):
@@ -70,9 +79,13 @@ class Module:
             members = top.body if isinstance(top, ast.ClassDef) else [top]
             self.functions += [member for member in members if isinstance(member, Function)]
 
+    @functools.cached_property
+    def _uses(self) -> dict[Function, set[str]]:
+        return {f: _global_names(f) | _own_attributes(f) for f in self.functions}
+
     def find(self, piece: Piece) -> list[Function]:
         if piece.kind == "callers":
-            return [f for f in self.functions if piece.name in _global_names(f)]
+            return [f for f in self.functions if piece.name in self._uses[f]]
         return [f for f in self.functions if f.name == piece.name]
 
     def fingerprint(self, piece: Piece) -> str:

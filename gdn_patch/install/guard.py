@@ -9,6 +9,7 @@ from ..hosts.table import Host
 
 FORMAT = 1
 DISABLE = "GDN_DECODE_DISABLE"
+HALF_READS = "GDN_DECODE_HALF_READS"
 
 _TEMPLATE = """\
 try:
@@ -30,6 +31,12 @@ def logger_name(host: Host) -> str:
 
 def disabled(environ: Mapping[str, str]) -> bool:
     return environ.get(DISABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def half_reads(environ: Mapping[str, str], applied: bool) -> bool:
+    """Half reads change rounding, so only a clear yes turns them on."""
+    value = environ.get(HALF_READS, "").strip().lower()
+    return value in ("1", "true", "yes", "on") if value else applied
 
 
 def code(host: Host, *, with_namespace: bool) -> str:

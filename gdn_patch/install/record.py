@@ -29,6 +29,7 @@ class Record:
     our_code: str
     forced_code: str | None
     files: dict[str, PatchedFile]  # by module name
+    half_reads: bool
 
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2).encode() + b"\n"
@@ -44,11 +45,13 @@ def read(folder: Path) -> Record:
                 f"running {folder / 'revert.py'} with the server's Python."
             )
         files = {name: PatchedFile(**entry) for name, entry in fields.pop("files").items()}
+        half_reads = fields.pop("half_reads")
         texts = [*fields.values(), *(file.symlink for file in files.values())]
-        record = Record(**fields, files=files)
+        record = Record(**fields, files=files, half_reads=half_reads)
         if (
             not all(isinstance(text, str | None) for text in texts)
             or record.mode not in ("file", "plugin")
+            or not isinstance(half_reads, bool)
             or not record.package
         ):
             raise ValueError("a field has the wrong value")

@@ -54,7 +54,7 @@ def status(environment: Environment, environ: Mapping[str, str]) -> Status:
 
     found.host_version, found.location = installed.version, str(installed.package)
     try:
-        row = _inspect(installed, found)
+        row = _inspect(installed, found, environ)
     except PatchError as error:
         found.state = State.BROKEN
         found.notes.append(f"{str(error).rstrip('.')}. Run `apply` to mend it, or `revert`.")
@@ -65,7 +65,7 @@ def status(environment: Environment, environ: Mapping[str, str]) -> Status:
     return found
 
 
-def _inspect(installed: Installed, found: Status) -> Row | None:
+def _inspect(installed: Installed, found: Status, environ: Mapping[str, str]) -> Row | None:
     """Fill in `found`, and return the host's row if the patch is in place."""
     host, site = installed.host, installed.site
     folder = site / host.private_package
@@ -92,10 +92,13 @@ def _inspect(installed: Installed, found: Status) -> Row | None:
     if applied.mode == "plugin" and plugin_mode.plan(host, site, like=folder):
         raise PatchError("The plugin's files were removed or changed")
 
-    verdict = judge(installed, forced_code=applied.forced_code)
+    half_reads = guard.half_reads(environ, applied.half_reads)
+    verdict = judge(installed, forced_code=applied.forced_code, half_reads=half_reads)
     verdict.require_any()
     found.replaced, found.not_replaced = verdict.accepted, verdict.refused
     found.notes += _remarks(installed, folder, applied)
+    if half_reads and not verdict.why_no_half_reads:
+        found.notes.append("Half reads change rounding. They run only with --use-replayssm.")
     return verdict.row
 
 

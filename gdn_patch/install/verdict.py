@@ -22,23 +22,29 @@ class Verdict:
     row: Row
     accepted: dict[str, str]  # replacement -> on what grounds
     refused: dict[str, str]  # replacement -> why not
-    code: str  # one hash of all the host's code that was compared
+    code: str  # one hash of all the host's code that --force can vouch for
 
     def require_any(self) -> None:
         if not self.accepted:
-            name, why = next(iter(self.refused.items()))
+            name = self.installed.host.replacements[0].name
             raise PatchError(
-                f"Nothing in {self.installed} can be replaced. {name}: {why}. "
+                f"Nothing in {self.installed} can be replaced. {name}: {self.refused[name]}. "
                 f"{_tested(self.installed)}"
             )
+
+    @property
+    def why_no_half_reads(self) -> str | None:
+        """None unless they were asked for and refused."""
+        opt_in = (r.name for r in self.installed.host.replacements if r.opt_in)
+        return next((self.refused[name] for name in opt_in if name in self.refused), None)
 
 
 class Sources:
     """The host's code as one row of its table locates it, less our own blocks."""
 
-    def __init__(self, installed: Installed, row: Row):
+    def __init__(self, installed: Installed, row: Row, *, opt_in: bool):
         self.paths = {role: installed.source(module) for role, module in row.modules.items()}
-        self.replacements = installed.host.replacements
+        self.replacements = installed.host.replacements_in(row, opt_in=opt_in)
         self.fingerprints: dict[str, str] = {}
         self.faults: dict[Piece, str] = {}  # what --force cannot override
         modules: dict[str, fingerprint.Module] = {}
@@ -60,7 +66,9 @@ class Sources:
         if not (functions := module.find(piece)):
             verb = "calls" if piece.kind == "callers" else "defines"
             self.faults[piece] = f"{file} no longer {verb} {piece.name}"
-        elif piece.parameters not in (None, found := fingerprint.parameters(functions[-1])):
+            return
+        found = fingerprint.parameters(functions[-1])
+        if piece.parameters not in (None, tuple(p for p in found if p not in piece.optional)):
             self.faults[piece] = f"{piece.name} has other parameters ({', '.join(found)})"
         else:
             self.fingerprints[str(piece)] = module.fingerprint(piece)
@@ -90,18 +98,26 @@ def _own_row(installed: Installed) -> Row | None:
     return row
 
 
-def _judge_row(installed: Installed, row: Row, force: bool, forced_code: str | None) -> Verdict:
+def _judge_row(
+    installed: Installed, row: Row, force: bool, forced_code: str | None, half_reads: bool
+) -> Verdict:
     host = installed.host
-    sources = Sources(installed, row)
-    code = hashlib.sha256(json.dumps(sources.fingerprints).encode()).hexdigest()
+    sources = Sources(installed, row, opt_in=half_reads)
+    forcible = [str(p) for r in sources.replacements if r.forcible for p in r.pieces]
+    prints = [sources.fingerprints.get(piece) for piece in forcible]
+    code = hashlib.sha256(json.dumps(prints).encode()).hexdigest()
     tested = {
         version: fingerprints
         for version, fingerprints in reversed(host.tested_releases().items())
         if host.row_for(Version(version).release) == row
     }
     accepted: dict[str, str] = {}
-    refused: dict[str, str] = {}
-    for replacement in host.replacements:
+    refused = {
+        r.name: f"{host.title} {r.since[0]}.{r.since[1]} or newer is needed"
+        for r in host.replacements
+        if half_reads and r.opt_in and r not in sources.replacements
+    }
+    for replacement in sources.replacements:
         name = replacement.name
         if replacement.builds_on and replacement.builds_on not in accepted:
             refused[name] = f"it builds on {replacement.builds_on}"
@@ -124,7 +140,13 @@ def _judge_row(installed: Installed, row: Row, force: bool, forced_code: str | N
     return Verdict(installed, row, accepted, refused, code)
 
 
-def judge(installed: Installed, *, force: bool = False, forced_code: str | None = None) -> Verdict:
+def judge(
+    installed: Installed,
+    *,
+    force: bool = False,
+    forced_code: str | None = None,
+    half_reads: bool = False,
+) -> Verdict:
     """`forced_code` is an earlier Verdict.code: --force holds for that code, and not after it."""
     own = _own_row(installed)
     host = installed.host
@@ -134,6 +156,9 @@ def judge(installed: Installed, *, force: bool = False, forced_code: str | None 
         for row in sorted(reversed(host.rows), key=lambda row: row != own)
         if all(installed.source(row.modules[role]).is_file() for role in host.patched_roles)
     ] or [own or host.rows[-1]]
-    matching = (row for row in rows if _judge_row(installed, row, False, None).accepted)
-    row = next(matching, rows[0]) if len(rows) > 1 else rows[0]
-    return _judge_row(installed, row, force, forced_code)
+    for row in rows:
+        if (verdict := _judge_row(installed, row, False, None, half_reads)).accepted:
+            if not (force or forced_code):
+                return verdict
+            return _judge_row(installed, row, force, forced_code, half_reads)
+    return _judge_row(installed, rows[0], force, forced_code, half_reads)

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
 import gdn_decode
 from gdn_decode.launch import gpu_of
-from gdn_decode.schedule import most_fused_rows
+from gdn_decode.schedule import has_figures, most_fused_rows
 
 from ..errors import PatchError
 from . import races, timing
@@ -66,7 +67,8 @@ def _cell(
     if "overhead" in times:
         overhead = times.pop("overhead")
         times = {contestant: time - overhead for contestant, time in times.items()}
-        fuses = batch <= most_fused_rows(layer.shape, gpu_of(torch.device("cuda")))
+        known = has_figures(layer.K, layer.V, gpu_of(torch.device("cuda")))
+        fuses = known and batch <= most_fused_rows(layer.HV, bool(stock and stock.norm))
         times = {"ours": times["fused" if fuses or not stock else "separate"], **times}
     rounded = {contestant: round(time, 3) for contestant, time in times.items()}
     return Cell(name, layer.H, layer.HV, short_name(layer.state_dtype), batch, rounded)
@@ -112,7 +114,7 @@ def cells(
 def python_time(stock: Stock | None, kernels: Sequence[str]) -> dict[str, dict[str, float]]:
     inputs = Inputs(Layer(), "cuda")
     step = inputs.step(1) | ({} if not stock or stock.norm else {"z": None, "norm_weight": None})
-    calls = {
+    calls: dict[str, Any] = {
         "packed": (gdn_decode.fused_recurrent_gated_delta_rule_packed_decode, inputs.packed(1)),
         "step": (gdn_decode.decode_step, step),
         "replay": (gdn_decode.fused_recurrent_gated_delta_rule_replayssm, inputs.replay(1)),
@@ -121,10 +123,9 @@ def python_time(stock: Stock | None, kernels: Sequence[str]) -> dict[str, dict[s
     found = {}
     for kernel in kernels or calls:
         ours, arguments = calls[kernel]
+        theirs = getattr(stock, kernel, None)
         if stock and kernel == "step":
             theirs = partial(races.separate_kernels, stock, stock.packed)
-        else:
-            theirs = stock and getattr(stock, kernel)
         runs = {n: partial(f, **arguments) for n, f in (("ours", ours), ("stock", theirs)) if f}
         found[kernel] = {n: round(us, 1) for n, us in timing.python_microseconds(runs).items()}
     return found

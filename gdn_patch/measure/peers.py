@@ -27,7 +27,10 @@ class Stock:
         self.tokens = self._function("tokens", vllm.TOKENS)
         self.norm = self._function("norm", vllm.NORM)
         self.replay = self._function("replay", vllm.REPLAY)
-        self.other_name, self.other_packed = self._other_release(other) if other else (None, None)
+        self.other_name: str | None = None
+        self.other_packed: Any = None
+        if other:
+            self.other_name, self.other_packed = self._other_release(other)
 
     def _function(self, role: str, name: str) -> Any:
         if role not in self.modules:

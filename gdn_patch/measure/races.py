@@ -16,7 +16,7 @@ from .timing import Race
 RING_LENGTH = 16
 
 Arguments = dict[str, Any]
-Contestants = Mapping[str, Callable[..., object] | None]
+Contestants = Mapping[str, Any]  # a function, or None where it does not exist
 
 _ours_packed = gdn_decode.fused_recurrent_gated_delta_rule_packed_decode
 _ours_replay = gdn_decode.fused_recurrent_gated_delta_rule_replayssm
@@ -56,7 +56,7 @@ def packed(layer: Layer, batch: int, stock: Stock | None) -> Race:
     return Race(_over(layers, contestants) | copies, len(layers))
 
 
-def _stock_norm(stock: Stock, out: torch.Tensor, z: torch.Tensor, weight: torch.Tensor) -> None:
+def _stock_norm(stock: Any, out: torch.Tensor, z: torch.Tensor, weight: torch.Tensor) -> None:
     _, HV, V = z.shape
     rows = out.view(len(z), HV * V)
     stock.norm(rows, z.flatten(1), weight, rows, 1e-6, HV, V, True, "silu")
@@ -103,8 +103,9 @@ def core(layer: Layer, batch: int, stock: Stock | None) -> Race:
         return run
 
     def fused_without_norm(**x: Any) -> None:
-        gdn_decode.decode_step(**x | {"z": None, "norm_weight": None})
-        _stock_norm(stock, out, x["z"], x["norm_weight"])  # type: ignore[arg-type]
+        z, weight = x.pop("z"), x.pop("norm_weight")
+        gdn_decode.decode_step(**x)
+        _stock_norm(stock, out, z, weight)
 
     cores: dict[str, Callable[..., object]] = {"fused": gdn_decode.decode_step}
     if stock:
@@ -165,22 +166,24 @@ def tokens(layer: Layer, batch: int, stock: Stock | None, *, length: int = 4) ->
     row = inputs.step(batch * length)
     z, weight, out = row["z"], row["norm_weight"], row["out"]
 
-    def as_packed(initial_state: torch.Tensor, ssm_state_indices: torch.Tensor, **x: Any) -> None:
-        names = ("a", "b", "A_log", "dt_bias", "scale")
-        slots = ssm_state_indices[:, 0]
-        _ours_packed(row["mixed_qkv"], *(x[n] for n in names), initial_state, out, slots, True)
+    def as_packed(**x: Any) -> None:
+        gates = x["a"], x["b"], x["A_log"], x["dt_bias"]
+        slots = x["ssm_state_indices"][:, 0]
+        _ours_packed(row["mixed_qkv"], *gates, x["scale"], x["initial_state"], out, slots, True)
 
     def ours_and_norm(**x: Any) -> None:
-        _stock_norm(stock, _ours_tokens(**x)[0], z, weight)  # type: ignore[arg-type]
+        _stock_norm(stock, _ours_tokens(**x)[0], z, weight)
 
-    def cuda(**x: Any) -> None:
-        names = ("a", "b", "A_log", "dt_bias", "ssm_state_indices", "cu_seqlens")
-        names += ("num_accepted_tokens", "initial_state")
-        arguments = (x[name] for name in names)
-        stock.cuda_tokens(row["mixed_qkv"], *arguments, z, weight, out[:, 0], x["scale"], 1e-6)  # type: ignore[union-attr]
+    def cuda(kernel: Any, **x: Any) -> None:
+        gates = x["a"], x["b"], x["A_log"], x["dt_bias"]
+        requests = x["ssm_state_indices"], x["cu_seqlens"], x["num_accepted_tokens"]
+        norm = z, weight, out[:, 0], x["scale"], 1e-6
+        kernel(row["mixed_qkv"], *gates, *requests, x["initial_state"], *norm)
 
     if length == 1:
         runs |= _over(layers, {"packed": as_packed})
     elif stock and stock.norm and stock.cuda_tokens and layer.HV // layer.H in (1, 2, 3, 4, 8):
-        runs |= _over(layers, {"ours+norm": ours_and_norm, "cuda": cuda})
+        runs |= _over(
+            layers, {"ours+norm": ours_and_norm, "cuda": partial(cuda, stock.cuda_tokens)}
+        )
     return Race(runs, len(layers))

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import gdn_decode
 from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
 from gdn_decode import reference, schedule
 from gdn_decode.layout import Shape
@@ -23,10 +24,10 @@ from support.numerics import (
     assert_close,
     assert_packed_is_right,
     cloned,
+    only_schedule,
     same_bits,
     shifted,
     slots,
-    with_schedule,
 )
 
 NAN = float("nan")
@@ -83,9 +84,8 @@ def test_every_gpus_schedules_give_the_same_right_bits(layer, arch):
     results = []
     for _, rung in ladder:
         results.append(x := inputs(layer, 1))
-        assert_packed_is_right(
-            x, with_schedule(schedule.always(rung._replace(dependent_launch=False)))
-        )
+        with only_schedule(gdn_decode.packed, rung):
+            assert_packed_is_right(x)
         assert all(same_bits(x[name], results[0][name]) for name in ("out", "initial_state"))
 
 

@@ -1,9 +1,13 @@
 """Shared by the kernels' tests."""
 
+import contextlib
+from unittest import mock
+
 import torch
 
 from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
 from gdn_decode import reference
+from gdn_decode.schedule import always
 from gdn_patch.measure.check import worst_head_error
 from gdn_patch.measure.inputs import Layer, in_float64
 
@@ -20,7 +24,8 @@ def slots(*numbers):
 
 
 def same_bits(x, y):
-    return torch.equal(x.contiguous().view(torch.uint8), y.contiguous().view(torch.uint8))
+    integers = {2: torch.int16, 4: torch.int32}
+    return torch.equal(x.view(integers[x.itemsize]), y.view(integers[y.itemsize]))
 
 
 def cloned(arguments):
@@ -33,45 +38,38 @@ def shifted(tensor):
     return flat[1:].view(tensor.shape).copy_(tensor)
 
 
-def assert_close(got, exact, head_dims):
-    error = worst_head_error(got, exact, head_dims)
+def assert_close(got, exact, head_dims, extra=0):
+    error = worst_head_error(got, exact, head_dims, extra)
     assert error.passed, error
 
 
-def assert_packed_is_right(arguments, function=packed):
-    """Run one step. Live rows match float64; slots that no row names keep their bits."""
+def assert_pool_is_right(pool, exact, before, extra=0):
+    """Slots that the reference changed match it; all others keep their bits."""
+    kept = ((exact == before) | before.isnan()).flatten(1).all(dim=1)
+    assert same_bits(pool[kept], before[kept])
+    if not kept.all():
+        assert_close(pool[~kept], exact[~kept], 2, extra)
+
+
+def assert_packed_is_right(arguments):
     before = arguments["initial_state"].clone()
     exact_out, exact_state = reference.fused_recurrent_gated_delta_rule_packed_decode(
         **in_float64(arguments)
     )
-    out, state = function(**arguments)
+    out, state = packed(**arguments)
     assert out is arguments["out"] and state is arguments["initial_state"]
-    named = set(arguments["ssm_state_indices"].tolist())
-    live = [s for s in range(arguments.get("first_slot", 1), len(state)) if s in named]
-    others = [s for s in range(len(state)) if s not in live]
     assert_close(out, exact_out, 1)
-    if live:
-        assert_close(state[live], exact_state[live], 2)
-    assert same_bits(state[others], before[others])
+    assert_pool_is_right(state, exact_state, before)
 
 
-def with_schedule(ladder):
-    """The packed function, held to a ladder of schedules."""
-    from gdn_decode.packed import launcher
-
-    def function(scale, use_qk_l2norm_in_kernel, first_slot=1, prefetch_state=False, **tensors):
-        order = [
-            "mixed_qkv",
-            "a",
-            "b",
-            "A_log",
-            "dt_bias",
-            "initial_state",
-            "out",
-            "ssm_state_indices",
-        ]
-        options = (use_qk_l2norm_in_kernel, first_slot, prefetch_state, ladder)
-        launcher([tensors[name] for name in order], (scale,), options)
-        return tensors["out"], tensors["initial_state"]
-
-    return function
+@contextlib.contextmanager
+def only_schedule(module, chosen):
+    """Hold one operation to a schedule, whatever the GPU."""
+    if not ON_GPU or torch.cuda.get_device_capability() < (9, 0):
+        chosen = chosen._replace(dependent_launch=False)
+    name = module.__name__.rpartition(".")[2] + "_ladder"
+    with (
+        mock.patch.object(module, name, lambda *_: always(chosen)),
+        mock.patch.object(module.launcher, "_ready", {}),
+    ):
+        yield

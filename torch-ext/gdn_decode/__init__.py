@@ -1,6 +1,7 @@
 """Triton kernels for the decode step of Gated DeltaNet."""
 
 from . import reference
+from .decoder import ReplayDecoder
 from .layout import UnsupportedError
 from .packed import fused_recurrent_gated_delta_rule_packed_decode
 from .replay import fused_recurrent_gated_delta_rule_replayssm
@@ -8,6 +9,7 @@ from .step import decode_step
 from .tokens import fused_sigmoid_gating_delta_rule_update
 
 __all__ = [
+    "ReplayDecoder",
     "UnsupportedError",
     "decode_step",
     "fused_recurrent_gated_delta_rule_packed_decode",

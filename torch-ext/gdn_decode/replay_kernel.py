@@ -74,8 +74,8 @@ def _plain_step(
     else:
         row_ptr = state_ptr + rows[:, None] * K
     # Tensor cores multiply two 16-bit values of one type without rounding. Others take FMAs.
-    STORED: tl.constexpr = row_ptr.dtype.element_ty
-    TENSOR_CORES: tl.constexpr = STORED != tl.float32 and STORED == q_ptr.dtype.element_ty
+    stored: tl.constexpr = row_ptr.dtype.element_ty
+    TENSOR_CORES: tl.constexpr = stored != tl.float32 and stored == q_ptr.dtype.element_ty
 
     decays = load_decays(g_ring_ptr, position, RING)
     v = tl.load(v_ptr + rows, rows < V)
@@ -88,7 +88,7 @@ def _plain_step(
     deltas = tl.zeros((RING, ROWS), d_ring_ptr.dtype.element_ty)
     # Always true. Triton moves an operand to shared memory right after the statement that makes
     # it, and without this block each load would wait for the one before.
-    tile = tl.zeros((ROWS, PADDED_K), STORED)
+    tile = tl.zeros((ROWS, PADDED_K), stored)
     if position >= 0:
         kq = tl.load(q_ptr + tl.where(is_k, H * K, 0)[:, None] + columns, columns < K, other=0.0)
         keys = load_entries(k_ring_ptr, position, columns, K, RING)
@@ -283,7 +283,11 @@ def gdn_decode_replay_kernel(
     LINE: tl.constexpr = 1024 // state_ptr.dtype.element_ty.primitive_bitwidth
     if AHEAD:
         later = row + AHEAD
-        later_slot = tl.load(indices_ptr + later * indices_stride, later * HV * (V // ROWS) < tl.num_programs(0), other=-1).to(tl.int64)
+        later_slot = tl.load(
+            indices_ptr + later * indices_stride,
+            later * HV * (V // ROWS) < tl.num_programs(0),
+            other=-1,
+        ).to(tl.int64)
         later_ptr = state_ptr + later_slot * state_stride + (head * V + first_row) * K
         if is_live(later_slot, first_slot, slots):
             if HALF_READS:

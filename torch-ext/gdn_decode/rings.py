@@ -78,5 +78,7 @@ def append_key_and_decay(
     if writes_key:
         for i in tl.static_range(len(k)):
             columns = i * CHUNK + tl.arange(0, CHUNK)
-            tl.store(k_ring_ptr + position * K + columns, k[i].to(tl.float32) * k_factor, columns < K)
+            tl.store(
+                k_ring_ptr + position * K + columns, k[i].to(tl.float32) * k_factor, columns < K
+            )
     tl.store(g_ring_ptr + position, g, writes_decay)

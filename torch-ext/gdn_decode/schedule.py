@@ -91,14 +91,14 @@ def step_schedule(shape: Shape, gpu: Gpu, with_norm: bool) -> Schedule:
     return Schedule(rows, 1, warps, lanes=64 if gpu == INTERPRETER else 8)
 
 
-def has_figures(shape: Shape, gpu: Gpu) -> bool:
+def has_figures(K: int, V: int, gpu: Gpu) -> bool:
     """Whether our kernels were timed against the host's. Elsewhere only packed replaces one."""
-    return gpu == INTERPRETER or (gpu.arch == 90 and shape.K == shape.V == 128)
+    return gpu == INTERPRETER or (gpu.arch == 90 and K == V == 128)
 
 
-def most_fused_rows(shape: Shape, gpu: Gpu) -> int:
-    """The largest batch at which `decode_step` beats separate kernels."""
-    return 256 // shape.HV if has_figures(shape, gpu) else 0
+def most_fused_rows(HV: int, with_norm: bool) -> int:
+    """The largest batch at which `decode_step` beats separate kernels, where we have figures."""
+    return min(16, 256 // HV)
 
 
 def replay_ladder(shape: Shape, gpu: Gpu, half_reads: bool) -> Ladder:

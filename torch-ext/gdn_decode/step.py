@@ -208,7 +208,10 @@ def _check_conv(
             f"`conv_state`: expected a history of at least {width - 1} for width {width}, "
             f"got {conv_state.shape[2]}"
         )
-    for name, strides in (("conv_state", conv_state.stride()[1:]), ("conv_weight", weight.stride())):
+    for name, strides in (
+        ("conv_state", conv_state.stride()[1:]),
+        ("conv_weight", weight.stride()),
+    ):
         if (channels - 1) * strides[0] + (width - 1) * strides[1] >= 2**31:
             raise UnsupportedError(
                 f"`{name}`: expected its channels within 2^31 elements, got strides {strides}"
@@ -288,7 +291,7 @@ def _plan(
 
 
 def _on_cpu(
-    tensors: list[Tensor], scale: float, norm_eps: float, gate: str, first_slot: int, *_: object
+    tensors: list, scale: float, norm_eps: float, gate: str, first_slot: int, *_: object
 ) -> None:
     names = ("conv_state", "conv_weight", "conv_bias", "z", "norm_weight")
     mixed_qkv, a, b, A_log, dt_bias, state, out, indices, *others, _workspace = tensors

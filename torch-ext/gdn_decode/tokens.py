@@ -121,7 +121,7 @@ def gdn_decode_tokens_kernel(
     state_ptr += (head * V + rows) * K
     table_ptr += request * table_stride
     starts_ptr += request * starts_stride
-    pointers = q_ptr + key_head * K, k_ptr + key_head * K, v_ptr + head * V
+    pointers: tl.tuple = q_ptr + key_head * K, k_ptr + key_head * K, v_ptr + head * V
     pointers += (a_ptr + head, b_ptr + head)
     strides = q_stride, k_stride, v_stride, a_stride, b_stride
 

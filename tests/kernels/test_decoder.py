@@ -1,0 +1,74 @@
+"""`ReplayDecoder` against plain steps in float64."""
+
+import pytest
+import torch
+
+from gdn_decode import ReplayDecoder, reference
+from gdn_patch.measure.check import HALF_READS_ERROR, RING_ERROR
+from gdn_patch.measure.inputs import Inputs, Layer, in_float64
+from support.numerics import BF16, DEVICE, QWEN, assert_close, same_bits, slots
+
+both_ways = pytest.mark.parametrize("half_reads", [False, True])
+
+
+def start(batch, **options):
+    source = Inputs(QWEN, DEVICE)
+    fixed = source.weights_and_state(batch)
+    del fixed["ssm_state_indices"]
+    return source, fixed, ReplayDecoder(fixed.pop("initial_state"), QWEN.H, **options)
+
+
+@both_ways
+def test_requests_that_come_and_go_and_are_flushed_at_any_time(half_reads):
+    source, fixed, decoder = start(3, ring_length=3, half_reads=half_reads)
+    exact = in_float64(fixed | {"initial_state": decoder.state})
+    limit = HALF_READS_ERROR if half_reads else RING_ERROR
+    for step, rows in enumerate([(1, 2), (2, 0), (3, 2), (2, 1), (-1, 9), (1, 3), (3, 2)]):
+        token, indices = source.token(2), slots(*rows)
+        expected, _ = reference.fused_recurrent_gated_delta_rule_packed_decode(
+            **exact, **in_float64(token), ssm_state_indices=indices
+        )
+        assert_close(decoder.step(**fixed, **token, indices=indices), expected, 1, limit)
+        if step == 3:
+            assert_close(decoder.flush(slots(1, 0))[1], exact["initial_state"][1], 2, limit)
+            decoder.state[1] = exact["initial_state"][1] = 0  # a new request takes the slot
+    assert_close(decoder.flush(), exact["initial_state"], 2, limit)
+    settled = decoder.state.clone()
+    assert same_bits(decoder.flush(), settled)
+
+
+def test_a_refused_step_loses_nothing():
+    source, fixed, decoder = start(1, half_reads=True)
+    before, token = decoder.state.clone(), source.token(1)
+    with pytest.raises(ValueError, match="`a`"):
+        decoder.step(**fixed, **token | {"a": token["b"][:, :1]}, indices=slots(1))
+    assert same_bits(decoder.flush(), before)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"key_heads": 3}, "divisor of 4"),
+        ({"ring_length": 33}, "1 to 32"),
+        ({"half_reads": True}, "float32 state"),
+    ],
+)
+def test_bad_options(options, message):
+    state = Inputs(Layer(2, 4, state_dtype=BF16), DEVICE).packed(1)["initial_state"]
+    with pytest.raises(ValueError, match=message):
+        ReplayDecoder(state, **{"key_heads": 2} | options)
+
+
+@pytest.mark.gpu
+@both_ways
+def test_a_captured_step_equals_eager_ones(half_reads):
+    (source, fixed, eager), (_, _, captured) = (start(4, half_reads=half_reads) for _ in range(2))
+    x = fixed | source.token(4) | {"indices": slots(4, 0, 1, 2)}
+    for _ in range(20):
+        eager.step(**x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured.step(**x)
+    for _ in range(20):
+        graph.replay()
+    assert same_bits(captured.flush(), eager.flush())

@@ -1,0 +1,139 @@
+"""Drives a real vLLM engine step by step: engine_scenarios.py JOB_JSON RESULT_FILE"""
+
+import json
+import random
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import vllm
+
+import gdn_decode
+import gdn_patch
+from gdn_patch.hosts import vllm_half_reads
+
+VOCABULARY = 256
+
+
+class Driver:
+    def __init__(self, model, options):
+        self.engine = vllm.LLM(model, **options).llm_engine
+        self.scheduler = self.engine.engine_core.engine_core.scheduler
+        self.block = self.scheduler.cache_config.block_size
+        self.random, self.outputs, self.most_tokens_at_once = random.Random(0), {}, 0
+
+    def prompt(self, length):
+        return self.random.choices(range(VOCABULARY), k=length)
+
+    def add(self, prompt, tokens):
+        name = str(self.random.random())
+        options = vllm.SamplingParams(
+            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, logprobs=0
+        )
+        self.engine.add_request(name, {"prompt_token_ids": prompt}, options)
+        return name
+
+    def run(self, steps=10_000):
+        for _ in range(steps):
+            if not self.engine.has_unfinished_requests():
+                break
+            for output in self.engine.step():
+                known = self.outputs.get(output.request_id, {"tokens": []})["tokens"]
+                answer = output.outputs[0]
+                pairs = zip(answer.token_ids, answer.logprobs, strict=True)
+                self.outputs[output.request_id] = {
+                    "prompt": list(output.prompt_token_ids),
+                    "tokens": list(answer.token_ids),
+                    "logprobs": [step[token].logprob for token, step in pairs],
+                    "cached": output.num_cached_tokens,
+                }
+                new = len(answer.token_ids) - len(known)
+                self.most_tokens_at_once = max(self.most_tokens_at_once, new)
+
+
+def small_and_large_batches(driver):
+    for batch in (1, 3, 20):
+        for _ in range(batch):
+            driver.add(driver.prompt(20), 40)
+        driver.run()
+
+
+def arrivals(driver):
+    """With one-token prompts too, which vLLM cannot run as decodes."""
+    for length in (30, 1, 7, 1, 1, 90, 2, 1, 50):
+        driver.add(driver.prompt(length), 40)
+        driver.run(3)
+    driver.run()
+
+
+def prefix_hits(driver):
+    """On a block that decode steps finished, and with a one-token tail or a longer one."""
+    first = driver.add(driver.prompt(driver.block - 21), 60)
+    driver.run()
+    text = driver.outputs[first]["prompt"] + driver.outputs[first]["tokens"]
+    for tail in (1, 2, 30):
+        driver.add(text[: driver.block + tail], 24)
+    driver.run()
+
+
+def one_token_chunks(driver):
+    driver.add(driver.prompt(20), 60)
+    driver.run(4)
+    driver.add(driver.prompt(24), 24)
+    for budget, steps in ((17, 1), (2, 5)):  # one token of each step goes to the first request
+        with mock.patch.object(driver.scheduler, "max_num_scheduled_tokens", budget):
+            driver.run(steps)
+    driver.run()
+
+
+def preemption(driver):
+    """The requests outgrow the cache."""
+    for _ in range(24):
+        driver.add(driver.prompt(driver.block - driver.random.randint(4, 30)), 48)
+    scheduler = driver.scheduler
+    with mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request) as spy:
+        driver.run()
+    return spy.call_count
+
+
+def aborts(driver):
+    """In mid-cycle, and often enough that every slot of the cache is used again."""
+    for _ in range(6):
+        names = [driver.add(driver.prompt(12), 100) for _ in range(8)]
+        driver.run(9)
+        driver.engine.abort_request(names)
+    for length in (1, 2, 12, 40) * 2:
+        driver.add(driver.prompt(length), 24)
+    driver.run()
+
+
+def one_token_chunks_without_the_flush(driver):
+    with mock.patch.object(vllm_half_reads._PromptRows, "update"):
+        one_token_chunks(driver)
+
+
+def compiled_variants():
+    modules = gdn_decode.packed, gdn_decode.step, gdn_decode.tokens, gdn_decode.replay
+    kernels = [m.launcher.kernel for m in modules] + [vllm_half_reads.gdn_flush_prompt_rows_kernel]
+    return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
+
+
+def main(job, result):
+    gdn_patch.patch()
+    driver = Driver(job["model"], job["options"])
+    at_start, report = compiled_variants(), {"scenarios": {}}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        arrivals(driver)
+    report["kernels"] = sorted({event.name for event in profile.events()})
+    for name in job["scenarios"]:
+        driver.outputs = {}
+        count = globals()[name](driver)
+        report["scenarios"][name] = {"count": count, "requests": list(driver.outputs.values())}
+    report["compiled_while_serving"] = compiled_variants() - at_start
+    report["most_tokens_at_once"] = driver.most_tokens_at_once
+    Path(result).write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), sys.argv[2])
