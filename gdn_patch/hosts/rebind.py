@@ -13,7 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 _STOCK = "__gdn_decode_stock__"
-_CLASS = "__gdn_decode_class__"  # in a module: its class whose methods were replaced
+_CLASSES = "__gdn_decode_classes__"  # in a module: those whose methods were replaced
 
 
 Function = Callable[..., Any]
@@ -65,7 +65,7 @@ def class_with(namespace: dict[str, Any], method_name: str) -> type:
 
 def method(namespace: dict[str, Any], owner: type, name: str, wrap: Wrap) -> None:
     setattr(owner, name, _replacement(vars(owner)[name], wrap))
-    namespace[_CLASS] = owner
+    namespace.setdefault(_CLASSES, set()).add(owner)
 
 
 class AfterImport(MetaPathFinder):
@@ -107,7 +107,7 @@ def restore_all() -> None:
     _remove_hooks()
     for namespace, name, function in _bound_functions():
         namespace[name] = stock_of(function)
-    for owner in filter(None, (namespace.pop(_CLASS, None) for namespace in _namespaces())):
+    for owner in [c for namespace in _namespaces() for c in namespace.pop(_CLASSES, ())]:
         for name, function in list(vars(owner).items()):
             if type(function) is FunctionType:
                 setattr(owner, name, stock_of(function))

@@ -50,7 +50,15 @@ def test_every_pair_of_dtypes(dtype, state_dtype):
 
 @pytest.mark.parametrize(
     "layer",
-    [Layer(16, 48), Layer(2, 6), Layer(1, 2, 96, 192), Layer(1, 1, 256, 256), Layer(1, 5, 1, 1)],
+    [
+        Layer(16, 48),
+        Layer(2, 6),
+        Layer(1, 2, 96, 192),
+        Layer(1, 1, 256, 256),
+        Layer(1, 5, 1, 8),
+        Layer(1, 3, 121, 147),
+        Layer(1, 2, 206, 167, BF16),
+    ],
     ids=str,
 )
 def test_head_ratios_and_sizes(layer):
@@ -79,7 +87,7 @@ def test_any_shape_and_padding(H, ratio, K, V, state_dtype, indices, first_slot,
 )
 def test_every_gpus_schedules_give_the_same_right_bits(layer, arch):
     shape = Shape(layer.H, layer.HV, layer.K, layer.V, layer.state_dtype)
-    ladder = schedule.packed_ladder(shape, schedule.Gpu("cuda", arch, 32))
+    ladder = schedule.packed_ladder(shape, schedule.Gpu("cuda", arch, 32), False)
     assert len({rung.warps for _, rung in ladder}) == 1
     results = []
     for _, rung in ladder:
@@ -90,7 +98,9 @@ def test_every_gpus_schedules_give_the_same_right_bits(layer, arch):
 
 
 def test_the_gb10_gets_one_program_per_head():
-    ladder = schedule.packed_ladder(Shape(16, 16, 128, 128, FP32), schedule.Gpu("cuda", 121, 32))
+    ladder = schedule.packed_ladder(
+        Shape(16, 16, 128, 128, FP32), schedule.Gpu("cuda", 121, 32), False
+    )
     assert [rung[:3] for _, rung in ladder] == [(32, 4, 4)]
 
 

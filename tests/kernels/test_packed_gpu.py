@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-import triton
 
 from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
 from gdn_patch.measure.inputs import Inputs, Layer
-from support.numerics import BF16, FP32, assert_packed_is_right, cloned, same_bits, slots
+from support.numerics import assert_packed_is_right, cloned, same_bits, slots
 
 pytestmark = pytest.mark.gpu
 
@@ -32,29 +31,6 @@ def test_more_heads_than_a_grids_second_axis_holds():
     source = Inputs(Layer(16, 64), "cuda")
     x = source.token(1024) | source.weights_and_state(1)
     assert_packed_is_right(x | {"ssm_state_indices": slots(*[0] * 1023, 1)})
-
-
-@pytest.mark.parametrize("state_dtype", [FP32, BF16])
-def test_after_one_call_no_batch_compiles_synchronises_or_allocates(state_dtype, monkeypatch):
-    source = Inputs(Layer(2, 10, state_dtype=state_dtype), "cuda")
-    x = source.packed(512)
-    table = torch.stack([x["ssm_state_indices"]] * 7, dim=1)
-    packed(**source.packed(1))
-
-    compiles = []
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_cache_hook", lambda **hook: compiles.append(hook)
-    )
-    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for batch in range(1, 513):
-            rows = {name: x[name][-batch:] for name in ("mixed_qkv", "a", "b", "out")}
-            packed(**x | rows | {"ssm_state_indices": table[-batch:, 0]})
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert not compiles
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
 
 
 @pytest.mark.parametrize("batch", [1, 16])

@@ -147,6 +147,15 @@ def test_the_h100s_schedules_give_the_same_right_bits(state_dtype, half):
         assert not ON_GPU or all(same_bits(x[name], results[0][name]) for name in WRITTEN)
 
 
+@pytest.mark.parametrize("half_reads", [False, True])
+@pytest.mark.parametrize("every", [1, 9, 40])
+def test_each_row_gets_its_turn_however_many_flush(every, half_reads):
+    rows = [PATHS[row % 4] if row % every == 0 else (1 + row % 14, False) for row in range(35)]
+    x = inputs(QWEN if ON_GPU else Layer(1, 1, 128, 32), rows, half_reads=half_reads)
+    with only_schedule(gdn_decode.replay, schedule.Schedule(16, 2, 4, spare=3)):
+        assert_replay_is_right(x)
+
+
 def awkward_floats():
     """Every high half with the low halves at which rounding turns, and random patterns."""
     high = torch.arange(1 << 16, dtype=torch.int64)[:, None] << 16

@@ -13,7 +13,7 @@ def test_every_schedule_compiles_to_sound_code(target):
     environ = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": our_path()}
     command = [sys.executable, ROOT / "tests/support/compile_for.py", *target.split()]
     lines = subprocess.check_output(command, env=environ, text=True).splitlines()
-    assert len(lines) >= 6
+    assert len(lines) >= 19
     for kernel in map(json.loads, lines):
         assert kernel["wide_loads"] and kernel["waits"], kernel
         assert not (kernel["qwen"] and kernel["spilled"]), kernel

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -112,6 +113,18 @@ def test_a_mixed_batchs_call():
     assert_update_is_right(x | {"ssm_state_indices": table[:, 0]})
 
 
+@pytest.mark.parametrize("state_dtype", [FP32, BF16])
+def test_a_requests_bits_do_not_depend_on_its_batch(state_dtype):
+    whole = inputs(replace(QWEN, state_dtype=state_dtype), [1] + [2] * (33 if ON_GPU else 1), 2)
+    alone = cloned(whole) | {name: whole[name][:, :1] for name in "qkv"}
+    (out, pool), (own_out, own_pool) = (
+        update(**whole),
+        update(**alone | {"cu_seqlens": slots(0, 1)}),
+    )
+    slot = whole["ssm_state_indices"][0, 0]
+    assert same_bits(out[:, :1], own_out) and same_bits(pool[slot], own_pool[slot])
+
+
 def test_equal_lengths_without_offsets_and_the_default_scale():
     x = inputs(SMALL, [3, 3], 3) | {"cu_seqlens": None, "scale": None}
     x |= {name: x[name][0].unflatten(0, (2, 3)) for name in "qkv"}
@@ -144,8 +157,9 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize("state_dtype", [FP32, BF16])
 def test_the_h100s_schedules_give_the_same_right_bits(state_dtype):
     layer, results = Layer(1, 1, state_dtype=state_dtype), []
-    for _, rung in schedule.tokens_ladder(layer.shape, schedule.Gpu("cuda", 90, 32)):
-        x = inputs(layer, [2], 2)
+    ladder = partial(schedule.tokens_ladder, layer.shape, schedule.Gpu("cuda", 90, 32))
+    for _, rung in ladder(False) + ladder(True):
+        x = inputs(layer, [2, 0], 2)
         with only_schedule(gdn_decode.tokens, rung):
             results.append((assert_update_is_right(x), x["initial_state"]))
         assert all(map(same_bits, results[0], results[-1]))

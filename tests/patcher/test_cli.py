@@ -103,7 +103,19 @@ def test_bench_without_a_gpu_points_to_check():
 
 @pytest.mark.gpu
 def test_bench_prints_json_that_the_table_can_show(capsys):
-    options = ["--heads", "2,6", "--state", "fp32", "--batch", "4", "--batch", "1000000", "--json"]
+    options = [
+        "--kernel",
+        "packed",
+        "--heads",
+        "2,6",
+        "--state",
+        "fp32",
+        "--batch",
+        "4",
+        "--batch",
+        "1000000",
+        "--json",
+    ]
     report = json.loads(run(sys.executable, SCRIPT, "bench", *options).stdout)
     fits, too_large = report["cells"][:2]
     assert 0.5 < fits["us"]["ours"] / fits["us"]["copy"] < 10 and not too_large["us"]

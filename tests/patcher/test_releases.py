@@ -31,14 +31,20 @@ def test_the_stored_fingerprints_are_current(version):
 def test_the_layer_runs_ours_and_gets_stocks_results_in_both_modes(make_env, version):
     env = make_env(version)
     before = env.snapshot()
-    stock = env.serve()  # its second row names slot 0: live up to 0.19, padding from 0.20
+    stock = env.serve("every path")
     assert not stock["ours"] and not stock["log"]
     for mode in ("file", "plugin"):
         assert "stays stock" not in env.cli("apply", "--mode", mode)
-        served = env.serve("spawn")
-        assert served["ours"] and served["backend"] and not served["imported"]
+        served = env.serve("every path")
+        # The first step warms up the fused kernel on padding, and runs the separate ones.
+        kernels = ["step", "conv", "packed", "step", "tokens"] + ["replay"] * 2 * (
+            version >= "0.35"
+        )
+        assert [name.split("_")[2].replace("1d", "") for name in served["kernels"]] == kernels
+        assert served["backend"] and not served["imported"]
         assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
         (line,) = served["log"]
         assert f"vLLM {version} ({mode} mode) replaced: packed decode" in line
+        assert "fuses conv and recurrence" in served["fusing"][0]
     env.cli("revert")
     assert env.snapshot() == before

@@ -6,12 +6,15 @@ import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gdn_decode import packed
+import gdn_decode
+from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
+from gdn_decode import fused_recurrent_gated_delta_rule_replayssm as replay
 from gdn_decode.schedule import Gpu
 from gdn_patch.measure.inputs import Inputs, Layer
 
@@ -28,10 +31,30 @@ def spilled_bytes(kernel):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def calls(layer, prefetch):
-    x = Inputs(layer, "cpu").packed(2)
-    order = ["mixed_qkv", "a", "b", "A_log", "dt_bias", "initial_state", "out", "ssm_state_indices"]
-    yield packed.launcher, [x[name] for name in order], (0.1,), (True, 1, prefetch)
+def calls(layer):
+    """(operation, function, arguments)"""
+    inputs = Inputs(layer, "cpu")
+    for promise in ({}, {"prefetch_state": True}):
+        yield "packed", packed, inputs.packed(2) | promise
+    yield "step", gdn_decode.decode_step, inputs.step(2)
+    yield "step", gdn_decode.decode_step, inputs.step(2) | {"z": None, "norm_weight": None}
+    yield "tokens", gdn_decode.fused_sigmoid_gating_delta_rule_update, inputs.tokens([2], 2)
+    for half_reads in {False, layer.allows_half_reads}:
+        yield "replay", replay, inputs.replay(2) | {"half_reads": half_reads}
+
+
+def facts(kernel, launch):
+    code = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
+    before_wait, wait, _ = code.partition("griddepcontrol.wait")
+    early = before_wait if wait else ""
+    return {
+        "name": f"{kernel.name} {launch.schedule}",
+        "spilled": 0 if launch.schedule.registers else spilled_bytes(kernel),
+        "wide_loads": bool(re.search(r"ld\.global\S*\.v4|load_dwordx4", code)),
+        "waits": bool(wait) == launch.schedule.dependent_launch,
+        "loads_early": "ld.global" in early,
+        "acts_early": bool(re.search(r"st\.global|atom\.|launch_dependents", early)),
+    }
 
 
 def main(backend, arch):
@@ -44,26 +67,15 @@ def main(backend, arch):
         )
     )
     for layer in LAYERS:
-        for prefetch in (False, True):
-            for launcher, tensors, floats, options in calls(layer, prefetch):
-                for launch in launcher.plan(gpu, *tensors, *options).ladder:
-                    kernel = launcher.compile(launch, tensors, floats)
-                    code = kernel.asm["amdgcn" if backend == "hip" else "ptx"]
-                    before_wait, wait, _ = code.partition("griddepcontrol.wait")
-                    early = before_wait if wait else ""
-                    facts = {
-                        "name": f"{kernel.name} {layer} {launch.schedule}",
-                        "qwen": layer.K == 128,
-                        "promised": prefetch,
-                        "spilled": spilled_bytes(kernel),
-                        "wide_loads": bool(re.search(r"ld\.global\S*\.v4|load_dwordx4", code)),
-                        "waits": bool(wait) == launch.schedule.dependent_launch,
-                        "loads_early": "ld.global" in early,
-                        "acts_early": bool(
-                            re.search(r"st\.global|atom\.|launch_dependents", early)
-                        ),
-                    }
-                    print(json.dumps(facts))
+        for operation, function, arguments in calls(layer):
+            module = getattr(gdn_decode, operation)
+            with mock.patch.object(module, "launcher") as recorder:
+                function(**arguments)
+            tensors, floats, options = recorder.call_args.args
+            about = {"layer": str(layer), "promised": "prefetch_state" in arguments}
+            for launch in module.launcher.plan(gpu, *tensors, *options).ladder:
+                kernel = module.launcher.compile(launch, tensors, floats)
+                print(json.dumps(facts(kernel, launch) | about | {"qwen": layer.K == 128}))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,7 +27,7 @@ def our_path():
 
 def run(*command, expect=0, cwd=None, **variables):
     """Run a command without this process's vLLM settings. No command may end in a traceback."""
-    ours = ("VLLM_", "GDN_DECODE_", "PYTHONPATH")
+    ours = ("VLLM_", "GDN_DECODE_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
     environ = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     done = subprocess.run(
         list(map(str, command)), env=environ | variables, cwd=cwd, capture_output=True, text=True
@@ -119,6 +120,8 @@ def serve(python, row, *actions, **variables):
     variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", **variables}
     done = run(python, ROOT / "tests/support/worker.py", job, **variables)
     report = json.loads(next(s for s in done.stdout.splitlines() if s.startswith('{"kernels"')))
-    report["log"] = [line for line in done.output.splitlines() if "gdn-decode " in line]
+    lines = [line for line in done.output.splitlines() if "gdn-decode " in line]
+    report["fusing"] = [line for line in lines if re.search("gdn-decode (fuses|keeps) conv", line)]
+    report["log"] = [line for line in lines if line not in report["fusing"]]
     report["ours"] = any(name.startswith("gdn_decode_") for name in report["kernels"])
     return report

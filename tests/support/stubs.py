@@ -36,6 +36,7 @@ REAL = {
     "PAD_SLOT_ID": -1,
     "NULL_BLOCK_ID": 0,
     "is_conv_state_dim_first": lambda: False,
+    "get_replayssm_config": lambda *_, **__: (16, 1, 1, 1),
 }
 
 
@@ -50,7 +51,7 @@ class Finder:
     """Last on the list, so it is asked only for modules that are not on disk."""
 
     def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ("vllm", "einops", "transformers"):
+        if name.partition(".")[0] in ("vllm", "transformers"):
             return ModuleSpec(name, self, is_package=True)
 
     def create_module(self, spec):

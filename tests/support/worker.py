@@ -1,4 +1,4 @@
-"""Runs in a host's environment: decodes one token through vLLM's layer, and says what ran."""
+"""Runs in a host's environment: decodes some tokens through vLLM's layer, and says what ran."""
 
 import importlib
 import inspect
@@ -6,6 +6,7 @@ import json
 import logging
 import multiprocessing
 import sys
+from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import torch
@@ -13,6 +14,8 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
 PACKED = "fused_recurrent_gated_delta_rule_packed_decode"
+REPLAY = "fused_recurrent_gated_delta_rule_replayssm"
+DECODE = "_forward_core_decode_non_spec"
 H, HV, K, V = 1, 2, 16, 16
 D = 2 * H * K + HV * V
 
@@ -44,37 +47,67 @@ def mend_the_interpreter(fla):
     InterpreterBuilder.create_splat = typed_splat
 
 
-def decode(module, indices, state_dtype=torch.float32):
-    (layer_class,) = (
-        c
-        for c in vars(module).values()
-        if isinstance(c, type) and "_forward_core_decode_non_spec" in vars(c)
-    )
+def make_layer(module, state_dtype):
+    (layer_class,) = (c for c in vars(module).values() if isinstance(c, type) and DECODE in vars(c))
     torch.manual_seed(0)
     cache = torch.randn(3, 3, D), torch.randn(3, HV, V, K).to(state_dtype)
-    method = layer_class._forward_core_decode_non_spec
-    engine = (
-        {"virtual_engine": 0} if "virtual_engine" in inspect.signature(method).parameters else {}
-    )
+    indexed = "virtual_engine" in inspect.signature(getattr(layer_class, DECODE)).parameters
     layer = SimpleNamespace(
-        kv_cache=[cache] if engine else cache,
+        kv_cache=[cache] if indexed else cache,
         conv1d=SimpleNamespace(weight=torch.randn(D, 1, 4), bias=None),
         activation="silu",
         A_log=torch.randn(HV),
         dt_bias=torch.randn(HV),
-        head_k_dim=K,
+        **{"head_k_dim": K, "head_v_dim": V, "key_dim": H * K, "value_dim": HV * V, "tp_size": 1},
         use_replayssm=False,
     )
-    rows = len(indices)
-    metadata = SimpleNamespace(
-        non_spec_state_indices_tensor=torch.tensor(indices, dtype=torch.int32),
-        num_actual_tokens=rows,
+    for name in (DECODE, "rearrange_mixed_qkv"):
+        setattr(layer, name, partial(getattr(layer_class, name), layer))
+    return layer, cache, {"virtual_engine": 0} if indexed else {}
+
+
+def decode(layer, engine):
+    """Its second row names slot 0: live up to vLLM 0.19, padding from 0.20."""
+    indices = torch.tensor([2, 0], dtype=torch.int32)
+    metadata = SimpleNamespace(non_spec_state_indices_tensor=indices, num_actual_tokens=2)
+    b, a = torch.randn(3, 2 * HV).chunk(2, dim=1)
+    out = torch.zeros(3, HV, V)
+    getattr(layer, DECODE)(
+        mixed_qkv=torch.randn(3, D), b=b, a=a, core_attn_out=out, attn_metadata=metadata, **engine
     )
-    b, a = torch.randn(rows + 1, 2 * HV).chunk(2, dim=1)
-    out = torch.zeros(rows + 1, HV, V)
-    qkv = torch.randn(rows + 1, D)
-    method(layer, mixed_qkv=qkv, b=b, a=a, core_attn_out=out, attn_metadata=metadata, **engine)
-    return torch.cat([t.flatten().float() for t in (out, *cache)]).tolist()
+    return out
+
+
+def speculate(module, layer, state):
+    q, k, v = layer.rearrange_mixed_qkv(torch.randn(2, D))
+    return module.fused_sigmoid_gating_delta_rule_update(
+        *(layer.A_log, *torch.randn(2, 2, HV), layer.dt_bias, q, k, v),
+        initial_state=state,
+        cu_seqlens=torch.tensor([0, 2]),
+        ssm_state_indices=torch.tensor([[1, 2]]),
+        num_accepted_tokens=torch.tensor([2]),
+        use_qk_l2norm_in_kernel=True,
+    )[0]
+
+
+def replay_a_cycle(module, layer, state):
+    rings = torch.zeros(3, HV, 2, V), torch.zeros(3, H, 2, K), torch.zeros(3, HV, 2)
+    for position in torch.tensor([[0], [1]], dtype=torch.int32):
+        yield getattr(module, REPLAY)(
+            *(torch.randn(1, D), *torch.randn(2, 1, HV), layer.A_log, layer.dt_bias, 0.25, state),
+            *(*rings, torch.zeros(1, 1, HV, V), torch.tensor([1]), position, position.char(), True),
+        )[0]
+
+
+def run(module, actions):
+    state_dtype = torch.float64 if "float64 state" in actions else torch.float32
+    layer, cache, engine = make_layer(module, state_dtype)
+    results = [decode(layer, engine)]
+    if "every path" in actions:
+        results += [decode(layer, engine), speculate(module, layer, cache[1])]
+        if hasattr(module, REPLAY):
+            results += replay_a_cycle(module, layer, cache[1])
+    return torch.cat([t.flatten().float() for t in (*results, *cache)]).tolist()
 
 
 def main(job):
@@ -89,7 +122,7 @@ def main(job):
         import stubs
 
         stubs.install()
-        logging.basicConfig(level=logging.INFO)
+    logging.basicConfig(level=logging.INFO)
 
     backend = sys.modules["backend"] = ModuleType("backend")  # out of tree, like ROCm's ATOM
     backend_import = f"from {fla.rpartition('.')[0]} import {PACKED} as packed"
@@ -108,8 +141,7 @@ def main(job):
 
     mend_the_interpreter(sys.modules[fla])
     launched = record_launches()
-    state_dtype = torch.float64 if "float64 state" in actions else torch.float32
-    values = decode(layer, [2, 0], state_dtype)
+    values = run(layer, actions)
     report = {
         "kernels": launched,
         "values": values,

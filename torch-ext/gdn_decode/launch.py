@@ -5,6 +5,7 @@ tensors' layouts and the options. They run once for each of those; later calls l
 compiled kernel and launch it.
 """
 
+import functools
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import triton
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
+from .layout import UnsupportedError
 from .schedule import INTERPRETER, Gpu, Schedule
 
 if TorchVersion(triton.__version__) < "3.6":
@@ -28,6 +30,10 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 OP_NAMESPACE = re.sub(r"\W", "_", __name__.rpartition(".")[0])
 
 _MAX_REMEMBERED = 8192
+
+# LLVM may pack two index computations into a vector, and shift the unused one past its top. The
+# LLVM in Triton 3.6 then lets that overflow into the other. No shape that we tried still does it.
+_MISCOMPILED = re.compile(r"shl nuw[ a-z]*<2 x i32> %[\w.]+, <i32 (2[2-9]|3[01]),")
 
 Tensors = Sequence[Tensor | None]
 
@@ -50,6 +56,11 @@ def gpu_of(device: torch.device) -> Gpu:
     with torch.cuda.device(device):
         target = triton.runtime.driver.active.get_current_target()
     return Gpu(target.backend, target.arch, target.warp_size)
+
+
+@functools.cache
+def _is_sound(compiled: Any) -> bool:
+    return not _MISCOMPILED.search(compiled.asm.get("llir", ""))
 
 
 class Launcher:
@@ -96,17 +107,21 @@ class Launcher:
             options["launch_pdl"] = True
         if schedule.registers:
             options["maxnreg"] = schedule.registers
-        return self.kernel.warmup(*tensors, *floats, **launch.arguments, **options, grid=(1,))
+        compiled = self.kernel.warmup(*tensors, *floats, **launch.arguments, **options, grid=(1,))
+        if not _is_sound(compiled):
+            raise UnsupportedError(
+                f"Triton {triton.__version__} miscompiles these head sizes: use another version"
+            )
+        return compiled
 
     def _load(
         self, plan: Plan, tensors: Tensors, floats: Sequence[float], device: int
     ) -> Callable[..., None]:
         # Giving a compiled kernel its grid loads it onto the GPU.
-        runners = {
-            launch.schedule: self.compile(launch, tensors, floats)[(launch.programs, 1, 1)]
-            for launch in plan.ladder
-        }
-        run = runners[plan.chosen.schedule]
+        runners = [
+            self.compile(launch, tensors, floats)[(launch.programs, 1, 1)] for launch in plan.ladder
+        ]
+        run = runners[plan.ladder.index(plan.chosen)]
         names = self.kernel.arg_names[len(tensors) + len(floats) :]
         fixed = [plan.chosen.arguments[name] for name in names]
         current_stream = triton.runtime.driver.active.get_current_stream

@@ -17,7 +17,7 @@ from .recurrence import (
     qk_factors,
     store_chunks,
 )
-from .schedule import Gpu, Ladder, Schedule, climb, packed_ladder, tiling
+from .schedule import Gpu, Schedule, climb, packed_ladder, tiling
 
 
 # Only what is read in vectors is specialised: hosts vary the rest from call to call.
@@ -134,7 +134,6 @@ def _plan(
     l2_norm: bool,
     first_slot: int,
     prefetch_state: bool,
-    ladder: Ladder | None = None,
 ) -> Plan:
     HV, V, K = layout.check_state("initial_state", state, first_slot)
     shape = layout.check_packed_row(mixed_qkv, a, b, A_log, dt_bias, state)
@@ -164,11 +163,11 @@ def _plan(
             BANDS=bands,
             OUT_BANDS=triton.next_power_of_2(bands),
             DEPENDENT_LAUNCH=schedule.dependent_launch,
-            PREFETCH=schedule.prefetches(prefetch_state),
+            PREFETCH=schedule.prefetch,
         )
         return Launch(schedule, B * HV * triton.cdiv(V, bands * band), arguments)
 
-    ladder = ladder or packed_ladder(shape, gpu)
+    ladder = packed_ladder(shape, gpu, bool(prefetch_state))
     return Plan(launch(climb(ladder, B * HV)), [launch(schedule) for _, schedule in ladder])
 
 

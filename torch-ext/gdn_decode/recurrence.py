@@ -25,7 +25,11 @@ def locate(HV: tl.constexpr, V: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
     PARTS: tl.constexpr = (V + ROWS - 1) // ROWS
     program = tl.program_id(0).to(tl.uint32)  # unsigned division is shorter
     head = (program // PARTS % HV).to(tl.int32)
-    return (program // (PARTS * HV)).to(tl.int64), head, (program % PARTS).to(tl.int32) * ROWS
+    first_row = (program % PARTS).to(tl.int32) * ROWS
+    if V % ROWS != 0:
+        # Adds 0. It hides the shift from Triton 3.6's vectoriser: see _MISCOMPILED in launch.py.
+        first_row += tl.num_programs(1) - 1
+    return (program // (PARTS * HV)).to(tl.int64), head, first_row
 
 
 @triton.jit

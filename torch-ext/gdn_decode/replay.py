@@ -5,10 +5,11 @@ import triton
 from torch import Tensor
 
 from . import layout, reference
+from .balance import GROUP
 from .launch import OP_NAMESPACE, Launch, Launcher, Plan
 from .layout import Shape, UnsupportedError
 from .replay_kernel import gdn_decode_replay_kernel
-from .schedule import Gpu, Ladder, Schedule, chunk_width, climb, replay_ladder
+from .schedule import Gpu, Schedule, chunk_width, climb, replay_ladder
 
 MAX_RING_LENGTH = 32
 HALF_READS_NEEDS = (torch.bfloat16, torch.float32, 128)  # inputs, state, K
@@ -57,7 +58,6 @@ def _plan(
     l2_norm: bool,
     first_slot: int,
     half_reads: bool,
-    ladder: Ladder | None = None,
 ) -> Plan:
     HV, V, K = layout.check_state("initial_state", state, first_slot)
     shape = layout.check_packed_row(mixed_qkv, a, b, A_log, dt_bias, state)
@@ -74,6 +74,7 @@ def _plan(
     def launch(schedule: Schedule) -> Launch:
         padded_v = max(triton.next_power_of_2(V), _SMALLEST_DOT)
         rows = min(schedule.rows * schedule.tiles, padded_v)
+        spare = min(schedule.spare, B * (schedule.tiles - 1))
         arguments = dict(
             qkv_stride=mixed_qkv.stride(0),
             a_stride=a.stride(0),
@@ -88,6 +89,8 @@ def _plan(
             flush_stride=is_flush.stride(0),
             first_slot=first_slot,
             slots=len(state),
+            batch=B,
+            spare=spare,
             H=shape.H,
             HV=HV,
             K=K,
@@ -102,12 +105,12 @@ def _plan(
             ROWS=rows,
             PRECISION="tf32x3" if gpu.backend == "cuda" else "ieee",
             DEPENDENT_LAUNCH=schedule.dependent_launch,
-            PREFETCH=schedule.prefetch,
-            AHEAD=triton.cdiv(schedule.ahead, HV),
+            BALANCED=schedule.spare > 0,
         )
-        return Launch(schedule, B * HV * triton.cdiv(V, rows), arguments)
+        turns = B + spare * triton.cdiv(B, GROUP.value)
+        return Launch(schedule, turns * HV * triton.cdiv(V, rows), arguments)
 
-    ladder = ladder or replay_ladder(shape, gpu, half_reads)
+    ladder = replay_ladder(shape, gpu, half_reads)
     return Plan(launch(climb(ladder, B * HV)), [launch(schedule) for _, schedule in ladder])
 
 

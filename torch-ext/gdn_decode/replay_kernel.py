@@ -9,6 +9,7 @@ normalised key k_j and their log decay g_j, so that the true state is
 import triton
 import triton.language as tl
 
+from .balance import load_plan, take_turn
 from .halves import load_joined, store_split
 from .recurrence import (
     await_previous_kernel,
@@ -25,15 +26,6 @@ from .recurrence import (
 from .rings import append_key_and_decay, exact_dot, load_decays, load_entries, weights
 
 _WARP = tl.constexpr(32)
-
-
-@triton.jit
-def _prefetch(ptr: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr) -> None:
-    """Ask for COUNT cache lines, STEP elements apart, to be brought into L2. NVIDIA only."""
-    lines = ptr + tl.arange(0, COUNT) * STEP
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1
-    )
 
 
 @triton.jit
@@ -123,12 +115,11 @@ def _first_split_step(
     out_ptr: tl.tensor,
     flush: tl.tensor,
     duties: tl.tuple,
-    first_row: tl.tensor,
+    tiles: tl.tuple,
     K: tl.constexpr,
     V: tl.constexpr,
     L2_NORM: tl.constexpr,
     TILE: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
     """The rings are empty and the slot is ordinary fp32. Split it, unless this is a flush."""
     q_ptr, k_ptr, v_ptr = token[2]
@@ -136,8 +127,8 @@ def _first_split_step(
     q, k = load_chunks(q_ptr, True, columns, K), load_chunks(k_ptr, True, columns, K)
     factors, g, beta = _gates_and_factors(token, L2_NORM)
     append_key_and_decay(rings, 0, duties, token[1], factors[1], g, K)
-    for start in range(0, ROWS, TILE):
-        rows = first_row + start + tl.arange(0, TILE)[:, None]
+    for start in range(tiles[0], tiles[1], tiles[2]):
+        rows = tl.multiple_of(start, TILE) + tl.arange(0, TILE)[:, None]
         state = load_chunks(state_ptr + rows * K, rows < V, columns, K)
         v = tl.load(v_ptr + rows, rows < V)
         tl.debug_barrier()  # a thread's halves land on other threads' values
@@ -159,7 +150,7 @@ def _flush(
     rings: tl.tuple,
     out_ptr: tl.tensor,
     position: tl.tensor,
-    first_row: tl.tensor,
+    tiles: tl.tuple,
     K: tl.constexpr,
     V: tl.constexpr,
     L2_NORM: tl.constexpr,
@@ -167,7 +158,6 @@ def _flush(
     RING: tl.constexpr,
     PADDED_K: tl.constexpr,
     TILE: tl.constexpr,
-    ROWS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Form S, take an ordinary step from it, and store that as the new checkpoint."""
@@ -179,8 +169,8 @@ def _flush(
     q, k = load_chunks(q_ptr, True, columns, K), load_chunks(k_ptr, True, columns, K)
     factors, g, beta = _gates_and_factors(token, L2_NORM)
     G, w = weights(decays)
-    for start in range(0, ROWS, TILE):
-        tile = first_row + start + tl.arange(0, TILE)
+    for start in range(tiles[0], tiles[1], tiles[2]):
+        tile = tl.multiple_of(start, TILE) + tl.arange(0, TILE)
         rows = tile[:, None]
         deltas = load_entries(d_ring_ptr, position, tile[None, :], V, RING)
         v = tl.load(v_ptr + rows, rows < V)
@@ -202,6 +192,7 @@ def _flush(
         *("a_ptr", "b_ptr", "A_log_ptr", "dt_bias_ptr", "g_ring_ptr", "out_ptr", "indices_ptr"),
         *("position_ptr", "flush_ptr", "a_stride", "b_stride", "g_ring_stride", "out_stride"),
         *("indices_stride", "position_stride", "flush_stride", "first_slot", "slots"),
+        *("batch", "spare"),
     ]
 )
 def gdn_decode_replay_kernel(
@@ -232,6 +223,8 @@ def gdn_decode_replay_kernel(
     flush_stride: tl.int64,
     first_slot: tl.int64,
     slots: tl.int64,
+    batch: tl.int32,
+    spare: tl.int32,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
@@ -246,8 +239,7 @@ def gdn_decode_replay_kernel(
     ROWS: tl.constexpr,
     PRECISION: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    AHEAD: tl.constexpr,
+    BALANCED: tl.constexpr,
 ) -> None:
     """d = beta (v - decay S k);  out = (decay S + d k^T) q
     then, on a flush, S0 <- decay S + d k^T; otherwise rings[position] <- (d, k, g)
@@ -256,21 +248,35 @@ def gdn_decode_replay_kernel(
     state [slots, HV, V, K]  indices, position, flush [B]
     d_ring [slots, HV, L, V] k_ring [slots, H, L, K]    g_ring [slots, HV, L]
 
-    A program takes ROWS rows of one head. With HALF_READS, a slot is split (halves.py) exactly
+    A program takes ROWS rows of one head, or with BALANCED a share of them (balance.py). With
+    HALF_READS, a slot is split (halves.py) exactly
     while its rings hold something.
     """
-    row, head, first_row = locate(HV, V, ROWS)
+    turn, head, first_row = locate(HV, V, ROWS)
     key_head = head // (HV // H)
-    qkv_ptr += row * qkv_stride
-    q_ptr, k_ptr = qkv_ptr + key_head * K, qkv_ptr + (H + key_head) * K
     lanes = tl.arange(0, _WARP)
+    per_row = (
+        (indices_ptr, indices_stride),
+        (position_ptr, position_stride),
+        (flush_ptr, flush_stride),
+    )
 
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
-    slot = tl.load(indices_ptr + row * indices_stride).to(tl.int64)
-    position = tl.load(position_ptr + row * position_stride)
-    position = tl.minimum(tl.maximum(position, 0), L).to(tl.int32)
-    flush = tl.load(flush_ptr + row * flush_stride) != 0
+    if BALANCED:
+        sizes = batch, spare, first_slot, slots
+        row, slot, position, flush, share = take_turn(
+            turn, per_row, sizes, L, ROWS // TILE, HALF_READS
+        )
+        if row < 0:
+            return
+    else:
+        row, share = turn, (0, 1)
+        slot, position, flush = load_plan(row, True, per_row, L)
+    tiles = first_row + share[0] * TILE, first_row + ROWS, share[1] * TILE
+
+    qkv_ptr += row * qkv_stride
+    q_ptr, k_ptr = qkv_ptr + key_head * K, qkv_ptr + (H + key_head) * K
     a = tl.load(a_ptr + row * a_stride + head)
     b = tl.load(b_ptr + row * b_stride + head)
     token = (
@@ -280,25 +286,7 @@ def gdn_decode_replay_kernel(
         (a, b, tl.load(A_log_ptr + head), tl.load(dt_bias_ptr + head)),
         scale,
     )
-    LINE: tl.constexpr = 1024 // state_ptr.dtype.element_ty.primitive_bitwidth
-    if AHEAD:
-        later = row + AHEAD
-        later_slot = tl.load(
-            indices_ptr + later * indices_stride,
-            later * HV * (V // ROWS) < tl.num_programs(0),
-            other=-1,
-        ).to(tl.int64)
-        later_ptr = state_ptr + later_slot * state_stride + (head * V + first_row) * K
-        if is_live(later_slot, first_slot, slots):
-            if HALF_READS:
-                _prefetch(later_ptr, ROWS, K)
-                _prefetch(later_ptr + LINE, ROWS, K)
-            else:
-                _prefetch(later_ptr, ROWS * K // LINE, LINE)
     state_ptr += slot * state_stride + head * V * K
-    if PREFETCH:
-        if is_live(slot, first_slot, slots) & (flush | (position == 0)):
-            _prefetch(state_ptr + first_row * K, ROWS * K // LINE, LINE)
     rings = (
         d_ring_ptr + slot * d_ring_stride + head * L * V,
         k_ring_ptr + slot * k_ring_stride + key_head * L * K,
@@ -307,7 +295,7 @@ def gdn_decode_replay_kernel(
     out_ptr += row * out_stride + head * V
     # Whether this program appends to each ring. `where`: see is_live.
     appends = tl.where((position < L) & (not flush), True, False)
-    writes_decay = appends & (first_row == 0)
+    writes_decay = appends & (tiles[0] == 0)
     duties = appends, tl.where(writes_decay & (head % (HV // H) == 0), True, False), writes_decay
 
     if not is_live(slot, first_slot, slots):
@@ -315,12 +303,12 @@ def gdn_decode_replay_kernel(
         tl.store(out_ptr + rows, 0.0, rows < V)
     elif HALF_READS and position == 0:
         _first_split_step(
-            token, state_ptr, rings, out_ptr, flush, duties, first_row, K, V, L2_NORM, TILE, ROWS
+            token, state_ptr, rings, out_ptr, flush, duties, tiles, K, V, L2_NORM, TILE
         )
     elif flush:
         _flush(
-            token, state_ptr, rings, out_ptr, position, first_row,
-            K, V, L2_NORM, HALF_READS, RING, PADDED_K, TILE, ROWS, PRECISION,
+            token, state_ptr, rings, out_ptr, position, tiles,
+            K, V, L2_NORM, HALF_READS, RING, PADDED_K, TILE, PRECISION,
         )  # fmt: skip
     else:
         _plain_step(

@@ -1,6 +1,7 @@
 """Shape and GPU -> how the work is cut up. The only place with tuning numbers."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,14 +24,10 @@ class Schedule(NamedTuple):
     warps: int
     # Start while the previous kernel ends (programmatic dependent launch, sm_90 and up).
     dependent_launch: bool = False
-    # With a dependent launch, take up the caller's `prefetch_state`.
-    prefetch: bool = False
+    prefetch: bool = False  # load the state before that kernel has ended
     lanes: int = 16  # threads side by side in a row of the state
     registers: int | None = None  # at most, per thread; NVIDIA only
-    ahead: int = 0
-
-    def prefetches(self, promised: bool) -> bool:
-        return self.dependent_launch and self.prefetch and bool(promised)
+    spare: int = 0  # turns that help the rows which flush (balance.py)
 
 
 # (most heads in the batch, schedule), ascending. One ladder keeps one number of warps: for
@@ -46,49 +43,21 @@ def climb(ladder: Ladder, heads: int) -> Schedule:
     return next(schedule for most, schedule in ladder if heads <= most)
 
 
-def _hopper(rows: int, prefetch: bool = True) -> Schedule:
-    return Schedule(rows, 1, 4, dependent_launch=True, prefetch=prefetch)
-
-
-# Measured on an H100.
-_HOPPER_FP32: Ladder = ((128, _hopper(8)), (math.inf, _hopper(32)))
-_HOPPER_16_BIT: Ladder = ((32, _hopper(8)), (math.inf, _hopper(32)))
+# The interpreter's time goes by the number of operations, not by their size.
+_INTERPRETED = Schedule(rows=128, tiles=1, warps=64, lanes=32)
 
 # Not measured by us: the published best for the GB10, one program per head.
 GB10 = Schedule(rows=32, tiles=4, warps=4)
 
-# Not measured by us: the tiles that vLLM itself uses, on sm_100 and everywhere else.
-_SM100_FEW_HEADS = (64, Schedule(4, 1, 1))
-_SM100_FP32 = Schedule(8, 1, 1)
-_HOST_TILE = Schedule(32, 1, 1)
+# For other GPUs: vLLM's own 32 rows. With its one warp, not four, ours was the slower on an H100.
+_HOST_TILE = Schedule(32, 1, 4)
 
-# The interpreter's time goes by the number of operations, not by their size.
-_INTERPRETED = Schedule(rows=128, tiles=1, warps=64, lanes=32)
+# All schedules made with this were measured on an H100.
+_hopper = partial(Schedule, tiles=1, warps=4, dependent_launch=True)
 
 
-def packed_ladder(shape: Shape, gpu: Gpu) -> Ladder:
-    fp32 = shape.state_dtype == torch.float32
-    if gpu == INTERPRETER:
-        return always(_INTERPRETED)
-    if gpu.arch == 121:
-        return always(GB10._replace(tiles=math.ceil(shape.V / GB10.rows)))
-    if shape.K == shape.V == 128:
-        if gpu.arch == 90:
-            return _HOPPER_FP32 if fp32 else _HOPPER_16_BIT
-        if gpu.arch in range(100, 110):
-            return (_SM100_FEW_HEADS, (math.inf, _SM100_FP32 if fp32 else _HOST_TILE))
-    if shape.K > 128:  # 32 such rows would not fit one warp's registers
-        return always(_HOST_TILE._replace(rows=16))
-    return always(_HOST_TILE)
-
-
-def step_schedule(shape: Shape, gpu: Gpu, with_norm: bool) -> Schedule:
-    """The norm spans a head, so with it a head is one program."""
-    rows = _power_of_2(shape.V)
-    if not with_norm:
-        rows = min(rows, 64 if gpu == INTERPRETER else 32)
-    warps = 8 if rows * shape.K > 128 * 128 else 4
-    return Schedule(rows, 1, warps, lanes=64 if gpu == INTERPRETER else 8)
+def _is_hopper(shape: Shape, gpu: Gpu) -> bool:
+    return gpu.arch == 90 and shape.K == shape.V == 128
 
 
 def has_figures(K: int, V: int, gpu: Gpu) -> bool:
@@ -96,22 +65,62 @@ def has_figures(K: int, V: int, gpu: Gpu) -> bool:
     return gpu == INTERPRETER or (gpu.arch == 90 and K == V == 128)
 
 
+def packed_ladder(shape: Shape, gpu: Gpu, may_prefetch: bool) -> Ladder:
+    if gpu == INTERPRETER:
+        return always(_INTERPRETED)
+    if gpu.arch == 121:
+        return always(GB10._replace(tiles=math.ceil(shape.V / GB10.rows)))
+    if gpu.arch in range(100, 110):  # where vLLM, too, takes fewer rows for few heads
+        return ((64, _HOST_TILE._replace(rows=8)), (math.inf, _HOST_TILE))
+    if not _is_hopper(shape, gpu):
+        return always(_HOST_TILE)
+    if shape.state_dtype != torch.float32:
+        few = _hopper(32, lanes=8, prefetch=may_prefetch)
+        return ((192, few), (512, _hopper(32, lanes=8)), (math.inf, _hopper(64, lanes=8)))
+    if may_prefetch:
+        return ((48, _hopper(16, prefetch=True)), (math.inf, _hopper(32, prefetch=True)))
+    return ((255, _hopper(8)), (math.inf, _hopper(32)))
+
+
+def step_schedule(shape: Shape, gpu: Gpu, with_norm: bool) -> Schedule:
+    """The norm spans a head, so with it a head is one program."""
+    rows = _power_of_2(shape.V)
+    if gpu == INTERPRETER:
+        return Schedule(rows if with_norm else min(rows, 64), 1, 4, lanes=64)
+    if with_norm:
+        return Schedule(rows, 1, 8 if rows * shape.K > 128 * 128 else 4, lanes=4)
+    overlaps = _is_hopper(shape, gpu) and shape.HV < 16  # with more heads that measured slower
+    return Schedule(min(rows, 32), 1, 4, dependent_launch=overlaps, lanes=8)
+
+
 def most_fused_rows(HV: int, with_norm: bool) -> int:
     """The largest batch at which `decode_step` beats separate kernels, where we have figures."""
-    return min(16, 256 // HV)
+    return min(16, 256 // HV) if with_norm else min(8, 128 // HV)
 
 
 def replay_ladder(shape: Shape, gpu: Gpu, half_reads: bool) -> Ladder:
     """A flush works through a program's tiles one by one; a plain step loads them all at once."""
     if gpu == INTERPRETER:
-        return always(_INTERPRETED)
-    return always(Schedule(32, 2, 4, dependent_launch=gpu.arch == 90, lanes=8))
+        return always(Schedule(64, 2, 64, lanes=32, spare=2))
+    if not _is_hopper(shape, gpu):
+        return always(Schedule(32, 4 if half_reads else 1, 4, lanes=8))
+    if shape.state_dtype == torch.float32 and not half_reads:
+        exact = _hopper(16, tiles=2, warps=1, lanes=8)
+        return ((1024, exact._replace(spare=4)), (math.inf, exact))
+    whole = _hopper(32, tiles=4, lanes=8, registers=128)
+    return ((64, _hopper(32, lanes=8)), (2048, whole._replace(spare=12)), (math.inf, whole))
 
 
-def tokens_ladder(shape: Shape, gpu: Gpu) -> Ladder:
+def tokens_ladder(shape: Shape, gpu: Gpu, mostly_single: bool) -> Ladder:
     if gpu == INTERPRETER:
         return always(_INTERPRETED)
-    return always(Schedule(32, 1, 4, dependent_launch=gpu.arch == 90))
+    if not _is_hopper(shape, gpu):
+        return always(_HOST_TILE)
+    if mostly_single:
+        return always(_hopper(16, warps=2, registers=72))
+    if shape.state_dtype == torch.float32:
+        return always(_hopper(16, warps=2))
+    return ((512, _hopper(16, warps=2)), (math.inf, _hopper(32, warps=2)))
 
 
 def _power_of_2(at_least: int) -> int:

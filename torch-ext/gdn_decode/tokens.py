@@ -1,184 +1,16 @@
-"""Several tokens of each request, with a state kept after each: the kernel and its launcher."""
+"""Several tokens of each request: the launcher of tokens_kernel.py."""
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from . import layout, reference
 from .launch import OP_NAMESPACE, Launch, Launcher, Plan
 from .layout import Shape, UnsupportedError
-from .recurrence import (
-    await_previous_kernel,
-    delta_update,
-    gates,
-    is_live,
-    load_chunks,
-    locate,
-    qk_factors,
-    store_chunks,
-)
-from .schedule import Gpu, Ladder, Schedule, climb, tiling, tokens_ladder
+from .schedule import Gpu, Schedule, climb, tiling, tokens_ladder
+from .tokens_kernel import gdn_decode_tokens_kernel
 
 MAX_TOKENS = 16  # columns of the slot table
-
-
-@triton.jit
-def _load_token(
-    pointers: tl.tuple,
-    strides: tl.tuple,
-    token: tl.tensor,
-    wanted: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    BANDS: tl.constexpr,
-) -> tl.tuple:
-    """(q, k, v by band, a, b)"""
-    BAND: tl.constexpr = rows.shape[0]
-    a = tl.load(pointers[3] + token * strides[3], wanted)
-    b = tl.load(pointers[4] + token * strides[4], wanted)
-    q = load_chunks(pointers[0] + token * strides[0], wanted, columns, K)
-    k = load_chunks(pointers[1] + token * strides[1], wanted, columns, K)
-    v_ptr = pointers[2] + token * strides[2] + rows
-    v: tl.tuple = ()
-    for i in tl.static_range(BANDS):
-        v += (tl.load(v_ptr + i * BAND, wanted & (rows + i * BAND < V)).to(tl.float32),)
-    return q, k, v, a, b
-
-
-@triton.jit(
-    do_not_specialize=[
-        *("A_log_ptr", "a_ptr", "b_ptr", "dt_bias_ptr", "v_ptr", "out_ptr", "table_ptr"),
-        *("starts_ptr", "accepted_ptr", "a_stride", "b_stride", "v_stride", "table_stride"),
-        *("column_stride", "starts_stride", "accepted_stride", "width", "length", "tokens"),
-        *("requests", "has_accepted", "first_slot", "slots"),
-    ]
-)
-def gdn_decode_tokens_kernel(
-    A_log_ptr: tl.tensor,
-    a_ptr: tl.tensor,
-    b_ptr: tl.tensor,
-    dt_bias_ptr: tl.tensor,
-    q_ptr: tl.tensor,
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
-    state_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    table_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    accepted_ptr: tl.tensor,
-    scale: tl.float32,
-    beta_scale: tl.float32,
-    a_stride: tl.int64,
-    b_stride: tl.int64,
-    q_stride: tl.int64,
-    k_stride: tl.int64,
-    v_stride: tl.int64,
-    state_stride: tl.int64,
-    table_stride: tl.int64,
-    column_stride: tl.int64,
-    starts_stride: tl.int64,
-    accepted_stride: tl.int64,
-    width: tl.int32,
-    length: tl.int32,
-    tokens: tl.int32,
-    requests: tl.int32,
-    has_accepted: tl.int32,
-    first_slot: tl.int64,
-    slots: tl.int64,
-    H: tl.constexpr,
-    HV: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    L2_NORM: tl.constexpr,
-    MAX_WIDTH: tl.constexpr,
-    CHUNK: tl.constexpr,
-    BAND: tl.constexpr,
-    BANDS: tl.constexpr,
-    OUT_BANDS: tl.constexpr,
-    DEPENDENT_LAUNCH: tl.constexpr,
-) -> None:
-    """S = state[table[n, accepted[n] - 1]]; then for each token t of request n:
-    S <- decay S + beta (v - decay S k) k^T;  out = S q;  state[table[n, t]] = S
-
-    q, k [tokens, H, K]    v, out [tokens, HV, V]    a, b [tokens, HV]    A_log, dt_bias [HV]
-    state [slots, HV, V, K]    table [N, width]    starts [N + 1]    accepted [N]
-
-    A program keeps BANDS bands of one head in registers, in fp32, and loads one token ahead.
-    Each request has `length` tokens or, if that is 0, those from starts[n] to starts[n + 1].
-    The modes are run-time values, so that a host's warm-up compiles them all.
-    """
-    request, head, first_row = locate(HV, V, BANDS * BAND)
-    key_head = head // (HV // H)
-    rows = first_row + tl.arange(0, BAND)[:, None]
-    columns = tl.broadcast_to(tl.arange(0, CHUNK)[None, :], (BAND, CHUNK))
-    out_bands = tl.arange(0, OUT_BANDS)[None, :]
-    out_rows = rows + out_bands * BAND
-    out_mask = (out_bands < BANDS) & (out_rows < V)
-    out_ptr += head * V + out_rows
-    state_ptr += (head * V + rows) * K
-    table_ptr += request * table_stride
-    starts_ptr += request * starts_stride
-    pointers: tl.tuple = q_ptr + key_head * K, k_ptr + key_head * K, v_ptr + head * V
-    pointers += (a_ptr + head, b_ptr + head)
-    strides = q_stride, k_stride, v_stride, a_stride, b_stride
-
-    if DEPENDENT_LAUNCH:
-        await_previous_kernel()
-    # The whole row of the table comes with the count, not one round trip after it.
-    places = tl.arange(0, MAX_WIDTH)
-    row = tl.load(table_ptr + places * column_stride, places < width, other=-1).to(tl.int64)
-    accepted = tl.load(accepted_ptr + request * accepted_stride, has_accepted != 0, other=1)
-    start = tl.load(starts_ptr, length == 0, other=0) + request * length
-    end = tl.load(starts_ptr + starts_stride, length == 0, other=0) + (request + 1) * length
-    A_log, dt_bias = tl.load(A_log_ptr + head), tl.load(dt_bias_ptr + head)
-    start, end = tl.maximum(start, 0), tl.minimum(end, tokens)
-    source = tl.max(tl.where(places == accepted - 1, row, -1))
-    live = tl.where(is_live(source, first_slot, slots) & (start < end), True, False)
-
-    state: tl.tuple = ()
-    for i in tl.static_range(BANDS):
-        band_ptr = state_ptr + source * state_stride + i * BAND * K
-        band = load_chunks(band_ptr, live & (rows + i * BAND < V), columns, K)
-        exact: tl.tuple = ()
-        for j in tl.static_range(len(band)):
-            exact += (band[j].to(tl.float32),)
-        state += (exact,)
-    q, k, v, a, b = _load_token(pointers, strides, start, live, rows, columns, K, V, BANDS)
-    target = tl.load(table_ptr).to(tl.int64)
-
-    token = start
-    while live & (token < end):
-        keeps = is_live(target, first_slot, slots)
-        target_ptr = state_ptr + target * state_stride
-        more = tl.where(token + 1 < end, True, False)
-        ahead = _load_token(pointers, strides, token + 1, more, rows, columns, K, V, BANDS)
-        column = tl.minimum(token + 1 - start, width - 1)
-        target = tl.load(table_ptr + column * column_stride).to(tl.int64)
-
-        g, beta = gates(a, b, A_log, dt_bias)
-        factors = qk_factors(q, k, scale, L2_NORM)
-        out = tl.zeros((BAND, OUT_BANDS), tl.float32)
-        updated: tl.tuple = ()
-        next_v: tl.tuple = ()
-        for i in tl.static_range(BANDS):
-            new, band_out = delta_update(state[i], q, k, v[i], factors, g, beta * beta_scale)
-            store_chunks(target_ptr + i * BAND * K, keeps & (rows + i * BAND < V), columns, K, new)
-            out = tl.where(out_bands == i, band_out, out)
-            updated += (new,)
-            # Meeting `band_out` gives v its layout; otherwise Triton converts it in every round.
-            next_v += (tl.where(more, ahead[2][i], band_out),)
-        tl.store(out_ptr + token * HV * V, out, out_mask)
-        state, q, k, v, a, b = updated, ahead[0], ahead[1], next_v, ahead[3], ahead[4]
-        token += 1
-
-    # Zeros for a skipped request's tokens, and for any that follow the last request.
-    end = tl.where(request == requests - 1, tokens, end)
-    while token < end:
-        tl.store(out_ptr + token * HV * V, 0.0, out_mask)
-        token += 1
 
 
 def _token_stride(name: str, tensor: Tensor) -> int:
@@ -254,7 +86,6 @@ def _plan(
     has_accepted: bool,
     l2_norm: bool,
     first_slot: int,
-    ladder: Ladder | None = None,
 ) -> Plan:
     shape = _check_tokens(A_log, dt_bias, q, k, v, state, first_slot)
     (B, T), device = k.shape[:2], state.device
@@ -275,7 +106,7 @@ def _plan(
     strides = {f"{name}_stride": _token_stride(name, x) for name, x in dict(q=q, k=k, v=v).items()}
     strides |= {f"{name}_stride": _gate_stride(name, x, v) for name, x in dict(a=a, b=b).items()}
 
-    def launch(schedule: Schedule) -> Launch:
+    def launch(schedule: Schedule, single: bool) -> Launch:
         chunk, band, bands = tiling(shape, gpu, schedule)
         arguments = dict(
             strides,
@@ -296,19 +127,20 @@ def _plan(
             K=shape.K,
             V=shape.V,
             L2_NORM=bool(l2_norm),
-            MAX_WIDTH=MAX_TOKENS,
             CHUNK=chunk,
             BAND=band,
             BANDS=bands,
             OUT_BANDS=triton.next_power_of_2(bands),
             DEPENDENT_LAUNCH=schedule.dependent_launch,
+            MOSTLY_SINGLE=single,
         )
         programs = requests * shape.HV * triton.cdiv(shape.V, bands * band)
         return Launch(schedule, programs if T else 0, arguments)
 
-    ladder = ladder or tokens_ladder(shape, gpu)
-    chosen = climb(ladder, requests * shape.HV)
-    return Plan(launch(chosen), [launch(schedule) for _, schedule in ladder])
+    ladders = {single: tokens_ladder(shape, gpu, single) for single in (False, True)}
+    single = requests >= B * T
+    every = [launch(schedule, kind) for kind in ladders for _, schedule in ladders[kind]]
+    return Plan(launch(climb(ladders[single], requests * shape.HV), single), every)
 
 
 def _on_cpu(
