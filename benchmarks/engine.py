@@ -14,6 +14,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -80,15 +81,15 @@ def add_accuracy(model_name: str, runs: dict[str, Any]) -> None:
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32).to("cuda")
     for run in runs.values():
         shortfalls, errors = [], []
-        for sample in run["samples"]:
-            tokens = torch.tensor(sample["tokens"], device="cuda")
-            context = torch.tensor([sample["prompt"] + sample["tokens"][:-1]], device="cuda")
+        for length, group in groupby(run["samples"], lambda sample: len(sample["tokens"])):
+            samples = list(group)
+            ids = torch.tensor([s["prompt"] + s["tokens"] for s in samples], device="cuda")
             with torch.inference_mode():
-                logits = model(context, use_cache=False, logits_to_keep=len(tokens)).logits[0]
+                logits = model(ids[:, :-1], use_cache=False, logits_to_keep=length).logits
             exact = logits.log_softmax(-1)
-            chosen = exact[range(len(tokens)), tokens].cpu()
-            shortfalls.append(exact.amax(-1).cpu() - chosen)
-            errors.append((torch.tensor(sample["logprobs"]) - chosen).abs())
+            chosen = exact.gather(2, ids[:, -length:, None])[..., 0].cpu()
+            shortfalls.append((exact.amax(-1).cpu() - chosen).flatten())
+            errors.append((torch.tensor([s["logprobs"] for s in samples]) - chosen).abs().flatten())
         shortfall, error = torch.cat(shortfalls), torch.cat(errors)
         run["accuracy"] = {
             "tokens": len(error),

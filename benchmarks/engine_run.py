@@ -129,13 +129,12 @@ class Engine:
         arrivals = [self.random.randint(8, 72) for _ in range(2 * most)]
         # Small, large and mixed batches take different kernels: score rows of each.
         samples = self.samples([128] * 8) + self.samples([64] * most)
-        samples += self.samples([64] * 8 + arrivals[8:])
+        samples += self.samples([64] * 8 + arrivals[: most + 8])
         speeds = {str(b): self.tokens_per_second(b, steps, job["repeats"]) for b in batches}
-        seconds = statistics.median(self.generate(arrivals)[1] for _ in range(job["repeats"]))
-        speeds["mixed"] = round(sum(arrivals) / seconds, 1)
+        speeds["mixed"] = round(sum(arrivals) / self.generate(arrivals)[1], 1)
         # Last: once the profiler has run, launches stay slower.
         profiles = {str(batch): self.profile([32] * batch) for batch in batches}
-        profiles["mixed"] = self.profile([2, 4] * most) | typical_graph([])
+        profiles["mixed"] = self.profile([2, 4] * (most // 2 + 4)) | typical_graph([])
         return {
             "vllm": self.vllm.__version__,
             "torch": torch.__version__,

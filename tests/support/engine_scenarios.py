@@ -130,9 +130,9 @@ def main(job, result):
         driver.outputs = {}
         count = globals()[name](driver)
         report["scenarios"][name] = {"count": count, "requests": list(driver.outputs.values())}
-    report["compiled_while_serving"] = compiled_variants() - at_start
-    report["most_tokens_at_once"] = driver.most_tokens_at_once
-    Path(result).write_text(json.dumps(report))
+        report["compiled_while_serving"] = compiled_variants() - at_start
+        report["most_tokens_at_once"] = driver.most_tokens_at_once
+        Path(result).write_text(json.dumps(report))  # each time, as NaNs can end the engine
 
 
 if __name__ == "__main__":

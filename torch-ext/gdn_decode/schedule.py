@@ -106,9 +106,10 @@ def replay_ladder(shape: Shape, gpu: Gpu, half_reads: bool) -> Ladder:
         return always(Schedule(32, 4 if half_reads else 1, 4, lanes=8))
     if shape.state_dtype == torch.float32 and not half_reads:
         exact = _hopper(16, tiles=2, warps=1, lanes=8)
-        return ((1024, exact._replace(spare=4)), (math.inf, exact))
+        return ((1024, exact._replace(spare=2)), (math.inf, exact))
     whole = _hopper(32, tiles=4, lanes=8, registers=128)
-    return ((64, _hopper(32, lanes=8)), (2048, whole._replace(spare=12)), (math.inf, whole))
+    helped = [(most, whole._replace(spare=n)) for most, n in ((512, 18), (1024, 8), (4096, 4))]
+    return ((128, _hopper(32, lanes=8)), *helped, (math.inf, whole))
 
 
 def tokens_ladder(shape: Shape, gpu: Gpu, mostly_single: bool) -> Ladder:
@@ -116,10 +117,10 @@ def tokens_ladder(shape: Shape, gpu: Gpu, mostly_single: bool) -> Ladder:
         return always(_INTERPRETED)
     if not _is_hopper(shape, gpu):
         return always(_HOST_TILE)
-    if mostly_single:
-        return always(_hopper(16, warps=2, registers=72))
     if shape.state_dtype == torch.float32:
         return always(_hopper(16, warps=2))
+    if mostly_single:  # the limit costs only the loop over several tokens
+        return always(_hopper(16, warps=2, registers=80))
     return ((512, _hopper(16, warps=2)), (math.inf, _hopper(32, warps=2)))
 
 

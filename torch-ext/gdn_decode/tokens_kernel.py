@@ -160,7 +160,7 @@ def gdn_decode_tokens_kernel(
     A program keeps BANDS bands of one head in registers, in fp32, and loads one token ahead.
     Each request has `length` tokens or, if that is 0, those from starts[n] to starts[n + 1].
     The modes are run-time values, so that a host's warm-up compiles them all. MOSTLY_SINGLE adds
-    a short path for one token, and its schedule leaves the loop too few registers to be fast.
+    a short path for one token.
     """
     request, head, first_row = locate(HV, V, BANDS * BAND)
     key_head = head // (HV // H)
