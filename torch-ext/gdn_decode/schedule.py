@@ -77,8 +77,9 @@ def packed_ladder(shape: Shape, gpu: Gpu, may_prefetch: bool) -> Ladder:
     if shape.state_dtype != torch.float32:
         few = _hopper(32, lanes=8, prefetch=may_prefetch)
         return ((192, few), (512, _hopper(32, lanes=8)), (math.inf, _hopper(64, lanes=8)))
-    if may_prefetch:
-        return ((48, _hopper(16, prefetch=True)), (math.inf, _hopper(32, prefetch=True)))
+    if may_prefetch:  # the middle rung wins between a layer's other kernels, not on its own
+        rungs = ((128, 16), (448, 8), (math.inf, 32))
+        return tuple((most, _hopper(rows, prefetch=True)) for most, rows in rungs)
     return ((255, _hopper(8)), (math.inf, _hopper(32)))
 
 
