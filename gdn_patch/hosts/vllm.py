@@ -36,6 +36,7 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
             "planner": f"{_LAYERS}.mamba.ops.ssu_dispatch",
             "metadata": "vllm.v1.attention.backends.gdn_attn",
             "model state": "vllm.v1.worker.gpu.model_states.mamba_hybrid",
+            "runner": "vllm.v1.worker.gpu.model_runner",
             "scheduler": "vllm.v1.core.sched.scheduler",
             "frontend": "vllm.v1.engine.async_llm",
         }
@@ -131,6 +132,8 @@ HALF_READS = Replacement(
         Piece("planner", PLANNER),
         Piece("metadata", "build"),
         Piece("model state", "prepare_attn"),
+        # A new one-token prompt that sorted ahead of a decode would turn it into a prefill.
+        Piece("runner", "sort_batch_req_ids"),
         Piece("scheduler", "schedule"),
         Piece("frontend", STREAMING_CHECK, "callers"),
     ),

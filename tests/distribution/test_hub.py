@@ -87,15 +87,8 @@ with pytest.raises(RuntimeError, match="schedule.py"):
 @pytest.mark.parametrize("local_dir", [True, False], ids=["--local-dir", "in the cache, as links"])
 def test_hf_download_then_apply(hub, env, tmp_path, local_dir):
     options = ["--local-dir", tmp_path / "download"] if local_dir else []
-    run(
-        Path(sys.executable).with_name("hf"),
-        "download",
-        REPO,
-        "--repo-type",
-        "kernel",
-        *options,
-        **hub,
-    )
+    hf = Path(sys.executable).with_name("hf")
+    run(hf, "download", REPO, "--repo-type", "kernel", *options, **hub)
     (script,) = tmp_path.rglob("apply_kernel.py")
     before = env.snapshot()
     run(sys.executable, "apply_kernel.py", "apply", "--python", env.python, cwd=script.parent)

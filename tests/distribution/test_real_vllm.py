@@ -14,36 +14,31 @@ pytestmark = [
     pytest.mark.xdist_group("real vLLM"),
     pytest.mark.skipif(sys.version_info < (3, 11), reason="vLLM 0.35 needs Python 3.11"),
 ]
-UV = (sys.executable, "-m", "uv", "pip")
+
+
+def install_vllm(env, *more):
+    uv = (sys.executable, "-m", "uv", "pip", "install")
+    run(*uv, "--python", env.python, "--link-mode=hardlink", "vllm==0.35.0", *more)
 
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     env = Env(tmp_path_factory.mktemp("real") / "env", None)
-    run(*UV, "install", "--python", env.python, "--link-mode", "hardlink", "vllm==0.35.0", "pip")
+    install_vllm(env, "pip")
     yield env
     shutil.rmtree(env.folder)
 
 
 def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env):
     twin = make_env(None, "twin")  # hard-linked to the same files in uv's cache
-    run(
-        *UV,
-        "install",
-        "--python",
-        twin.python,
-        "--link-mode",
-        "hardlink",
-        "--no-deps",
-        "vllm==0.35.0",
-    )
+    install_vllm(twin, "--no-deps")
     before, top_level = snapshot(real.package), sorted(real.site.glob("[!_]*"))
     stock = serve(real.python, VLLM.rows[-1])
     assert not stock["ours"]
-    for mode, actions in (("file", []), ("file", ["spawn"]), ("plugin", ["spawn"])):
+    for mode in ("file", "plugin"):
         real.cli("apply", "--mode", mode)
         assert snapshot(twin.package) == before
-        served = serve(real.python, VLLM.rows[-1], *actions)
+        served = serve(real.python, VLLM.rows[-1], "spawn")
         assert served["ours"] and served["backend"]
         assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
         (line,) = served["log"]
@@ -51,6 +46,28 @@ def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env):
     real.cli("revert")
     assert snapshot(real.package) == before and sorted(real.site.glob("[!_]*")) == top_level
     assert not real.private.exists()
+
+
+def test_half_reads_refuse_streaming_input_only_where_they_run(real):
+    program = """
+from types import SimpleNamespace as Of
+from vllm.v1.engine.async_llm import AsyncLLM
+
+qwen = Of(linear_num_value_heads=32)
+for replay, model in ((True, qwen), (True, Of()), (False, qwen)):
+    config = Of(is_mm_encoder_only=False, cache_config=Of(use_replayssm=replay))
+    engine = Of(vllm_config=config, model_config=Of(is_diffusion=False, hf_text_config=model))
+    try:
+        AsyncLLM._validate_resumable_request(engine)
+        print("answer: served")
+    except Exception as error:
+        print("answer:", type(error).__name__, error)
+"""
+    real.cli("apply", "--half-reads")
+    refused, *others = re.findall("^answer: (.*)", run(real.python, "-c", program).stdout, re.M)
+    real.cli("revert")
+    assert refused.startswith("VLLMValidationError") and "GDN_DECODE_HALF_READS=0" in refused
+    assert others == ["served", "served"]
 
 
 def test_the_documented_dockerfile_line_works_without_a_gpu(real):

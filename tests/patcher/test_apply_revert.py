@@ -34,7 +34,8 @@ def download(tmp_path):
 
 
 def test_file_mode_only_appends_and_keeps_backups(env):
-    originals = {path: path.read_bytes() for path in (env.fla, env.layer)}
+    frontend = VLLM.source_path(env.package, env.row.modules["frontend"])
+    originals = {path: path.read_bytes() for path in (env.fla, env.layer, frontend)}
     before = env.snapshot()
     env.cli("apply")
     for path, original in originals.items():
@@ -118,7 +119,7 @@ def test_format_1_as_it_was_released_is_undone(env):
     )
     record = {
         **{"format": 1, "version": "0.1.0", "mode": "file", "host_version": "0.35.0"},
-        **{"package": "vllm", "our_code": "0" * 64, "forced_code": None},
+        **{"package": "vllm", "our_code": "0" * 64, "forced_code": None, "half_reads": False},
         "files": {env.row.modules["fla"]: {"sha256": "0" * 64, "symlink": str(target)}},
     }
     env.private.mkdir()
@@ -163,7 +164,7 @@ def test_apply_after_an_upgrade_just_works(make_env):
     upgraded = snapshot(env.package)
     env.cli("apply")
     assert env.status()["host_version"] == "0.35.0"
-    assert len(list((env.private / "backups").iterdir())) == 2
+    assert len(list((env.private / "backups").iterdir())) == 3
     env.cli("revert")
     assert snapshot(env.package) == upgraded
 

@@ -90,7 +90,7 @@ def test_check_catches_a_slightly_wrong_kernel(monkeypatch, factor):
 
     def wrong(**arguments):
         out, state = getattr(check.gdn_decode.reference, name)(**arguments)
-        return out, state * factor
+        return out, state.mul_(factor)
 
     monkeypatch.setattr(check.gdn_decode, name, wrong)
     assert not check.cases("cpu")[0]().passed
@@ -103,20 +103,8 @@ def test_bench_without_a_gpu_points_to_check():
 
 @pytest.mark.gpu
 def test_bench_prints_json_that_the_table_can_show(capsys):
-    options = [
-        "--kernel",
-        "packed",
-        "--heads",
-        "2,6",
-        "--state",
-        "fp32",
-        "--batch",
-        "4",
-        "--batch",
-        "1000000",
-        "--json",
-    ]
-    report = json.loads(run(sys.executable, SCRIPT, "bench", *options).stdout)
+    options = ["--kernel=packed", "--heads=2,6", "--state=fp32", "--batch=4", "--batch=1000000"]
+    report = json.loads(run(sys.executable, SCRIPT, "bench", *options, "--json").stdout)
     fits, too_large = report["cells"][:2]
     assert 0.5 < fits["us"]["ours"] / fits["us"]["copy"] < 10 and not too_large["us"]
     display.benched(report)

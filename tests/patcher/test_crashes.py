@@ -64,8 +64,8 @@ def test_the_next_run_finishes_the_job(env, tmp_path, monkeypatch, kind, start, 
     environment = locate.probe(VLLM, str(env.python))
     verdict = apply.judge(environment.require_host())
     # Fewer and shorter files, and no parsing, keep thousands of runs quick.
-    for path in (env.fla, env.layer):
-        path.write_text("stock = 1\n")
+    for module in VLLM.attached_modules(env.row):
+        VLLM.source_path(env.package, module).write_text("stock = 1\n")
     code = dict.fromkeys(["__init__.py", "gdn_patch/a.py", "gdn_patch/hosts/b.py"], b"new = 1\n")
     monkeypatch.setattr(private, "code_to_install", lambda _: dict(code))
     for module in (apply, status):

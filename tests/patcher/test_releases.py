@@ -37,9 +37,8 @@ def test_the_layer_runs_ours_and_gets_stocks_results_in_both_modes(make_env, ver
         assert "stays stock" not in env.cli("apply", "--mode", mode)
         served = env.serve("every path")
         # The first step warms up the fused kernel on padding, and runs the separate ones.
-        kernels = ["step", "conv", "packed", "step", "tokens"] + ["replay"] * 2 * (
-            version >= "0.35"
-        )
+        kernels = ["step", "conv", "packed", "step", "tokens"]
+        kernels += ["replay", "replay"] if "replay" in env.row.modules else []
         assert [name.split("_")[2].replace("1d", "") for name in served["kernels"]] == kernels
         assert served["backend"] and not served["imported"]
         assert served["values"] == pytest.approx(stock["values"], abs=1e-5)

@@ -77,7 +77,7 @@ class Env:
         self.fla, self.layer, self.conv = (self.site / paths[r] for r in ("fla", "layer", "conv"))
         names = [*paths.values(), *(paths["fla"].with_name(n) for n in ("__init__.py", "op.py"))]
         names += ["vllm/envs.py", "vllm/plugins/__init__.py", f"vllm-{version}.dist-info/METADATA"]
-        for name in map(Path, names):
+        for name in (name for name in names if (release / name).exists()):  # too old, perhaps
             (self.site / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(release / name, self.site / name)
         for folder in [self.package, *self.package.rglob("*/")]:

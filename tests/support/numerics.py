@@ -51,12 +51,12 @@ def assert_pool_is_right(pool, exact, before, extra=0):
         assert_close(pool[~kept], exact[~kept], 2, extra)
 
 
-def assert_packed_is_right(arguments):
+def assert_packed_is_right(arguments, function=packed):
     before = arguments["initial_state"].clone()
     exact_out, exact_state = reference.fused_recurrent_gated_delta_rule_packed_decode(
         **in_float64(arguments)
     )
-    out, state = packed(**arguments)
+    out, state = function(**arguments)
     assert out is arguments["out"] and state is arguments["initial_state"]
     assert_close(out, exact_out, 1)
     assert_pool_is_right(state, exact_state, before)

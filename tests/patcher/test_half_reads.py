@@ -1,0 +1,127 @@
+"""Opting in, and what keeps vLLM away from a split slot. tests/engine has the real engine."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy
+import pytest
+import torch
+
+from gdn_decode import reference
+from gdn_patch.hosts import serving, vllm, vllm_half_reads
+from gdn_patch.measure.check import HALF_READS_ERROR
+from gdn_patch.measure.inputs import Inputs, Layer, in_float64
+from support.envs import edit
+from support.numerics import BF16, DEVICE, FP32, assert_close
+
+ROW = vllm.VLLM.rows[-1]
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("mode", ["file", "plugin"])
+def test_they_are_on_only_when_asked_for(env, mode):
+    def is_on(**variables):
+        return "half reads" in env.status(**variables)["replaced"]
+
+    assert "half reads" not in env.cli("apply", "--mode", mode)
+    assert not is_on() and not is_on(GDN_DECODE_HALF_READS="maybe")
+    assert is_on(GDN_DECODE_HALF_READS="1")
+    assert "+ half reads" in env.cli("apply", "--mode", mode, "--half-reads")
+    assert is_on() and not is_on(GDN_DECODE_HALF_READS="0")
+    env.cli("apply", "--mode", mode)
+    assert not is_on()
+
+
+@pytest.mark.download
+def test_on_a_vllm_that_cannot_use_them(make_env):
+    env = make_env("0.27.1")
+    before = env.snapshot()
+    assert "vLLM 0.35 or newer is needed" in env.cli("apply", "--half-reads", expect=1)
+    assert env.snapshot() == before
+    env.cli("apply")
+    served = env.serve(GDN_DECODE_HALF_READS="1")
+    (line,) = served["log"]
+    assert served["ours"] and line.startswith("WARNING") and "not half reads" in line
+
+
+@pytest.mark.download
+def test_no_force_puts_them_beside_an_unknown_scheduler(env):
+    path = vllm.VLLM.source_path(env.package, ROW.modules["scheduler"])
+    edit(path, "preempted_req = self.running.pop()", "preempted_req = self.running.pop(0)")
+    assert "definition of schedule" in env.cli("apply", "--half-reads", "--force", expect=1)
+    assert "stays stock" not in env.cli("apply")
+
+
+def plan(counts, indices, position, flush, length, *_):
+    position[:] = counts[indices]
+    flush[:] = position == length - 1
+    counts[indices] = (position + 1) % length
+
+
+def build(monkeypatch, *, replay=True, state=FP32, policy="fcfs", caching=True):
+    class ModelState(SimpleNamespace):
+        def prepare_attn(self, input_batch):
+            return input_batch
+
+    module = SimpleNamespace(MambaHybridModelState=ModelState)
+    monkeypatch.setitem(sys.modules, ROW.modules["model state"], module)
+    serving.say_once.cache_clear()
+    config = SimpleNamespace(scheduler_config=SimpleNamespace(policy=policy))
+    layer = SimpleNamespace(
+        **{"use_replayssm": replay, "head_k_dim": 128, "vllm_config": config},
+        model_config=SimpleNamespace(dtype=BF16),
+        get_state_dtype=lambda: (BF16, state),
+        cache_config=SimpleNamespace(enable_prefix_caching=caching),
+    )
+    config.compilation_config = SimpleNamespace(static_forward_context={"layer": layer})
+    vllm_half_reads.layer_init({vllm.PLANNER: plan}, ROW, lambda _: None)(layer)
+    return layer, ModelState(vllm_config=config, max_num_reqs=4, device=DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"), [({"replay": False}, "--use-replayssm"), ({"state": BF16}, "float32")]
+)
+def test_a_set_up_that_cannot_use_them_gets_a_warning(monkeypatch, caplog, options, said):
+    layer, _ = build(monkeypatch, **options)
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and said in record.message
+    assert not hasattr(layer, "_replayssm_decode")
+
+
+def test_priority_scheduling_with_prefix_caching_is_refused(monkeypatch):
+    assert build(monkeypatch, policy="priority", caching=False)[0]._replayssm_decode
+    with pytest.raises(ValueError, match=r"priority scheduling.*GDN_DECODE_HALF_READS=0"):
+        build(monkeypatch, policy="priority")
+
+
+def test_a_row_that_is_still_in_its_prompt_leaves_a_true_state(monkeypatch):
+    layer, model_state = build(monkeypatch)
+    source = Inputs(Layer(1, 1), DEVICE)
+    x = source.replay(2)
+    counts = torch.zeros(3, dtype=torch.int32, device=DEVICE)
+    pool, indices = x["initial_state"], x["ssm_state_indices"]
+    vars(layer).update(
+        **{"A_log": x["A_log"], "dt_bias": x["dt_bias"], "replayssm_buffer_len": 16},
+        kv_cache=(None, pool, x["d_cache"], x["k_cache"], x["g_cache"]),
+        **{"_plans_replayssm_decode": True, "_replayssm_ring_start": counts},
+    )
+    metadata = SimpleNamespace(
+        **{"write_pos_d": x["write_pos"], "is_flush_d": x["is_flush"]},
+        **{"replayssm_seq_lens_d": None, "replayssm_align_block_size": 0},
+    )
+    names = ("A_log", "dt_bias", "scale", "initial_state", "ssm_state_indices")
+    exact = in_float64({name: x[name] for name in names} | {"use_qk_l2norm_in_kernel": True})
+    for in_prompt, held in ((True, [1, 0]), (True, [2, 0]), (False, [3, 1])):
+        model_state.prepare_attn(
+            SimpleNamespace(
+                is_prefilling_np=numpy.array([False, in_prompt, True]),
+                num_scheduled_tokens=numpy.array([1, 1, 9]),
+            )
+        )
+        token = source.token(2)
+        reference.fused_recurrent_gated_delta_rule_packed_decode(**exact, **in_float64(token))
+        qkv, a, b, out = token.values()
+        layer._replayssm_decode(qkv, a, b, indices, out, metadata)
+        assert counts[indices].tolist() == held
+        if in_prompt:
+            assert_close(pool[indices[1]], exact["initial_state"][indices[1]], 2, HALF_READS_ERROR)
