@@ -1,0 +1,83 @@
+"""The parts of benchmarks/ that need no GPU."""
+
+import json
+import sys
+
+import pytest
+
+from benchmarks import engine, engine_run, plot
+from support.envs import ROOT
+
+# Stands in for an engine: half reads double its speed, and replay adds 1.
+ENGINE = """
+import json, os, sys
+job, patched = json.loads(sys.argv[1]), os.environ["GDN_DECODE_DISABLE"] == "0"
+speed = 100 * (1 + int(os.environ["GDN_DECODE_HALF_READS"])) + job["llm"].get("use_replayssm", 0)
+ran = ["gdn_decode_packed_kernel" if patched and job["model"] != "other" else "stock_kernel"]
+cell = {"tokens_per_s": speed, "graph_us": None, "gdn_kernels": {}, "ran": ran}
+json.dump({"batches": {"1": cell}, "samples": []}, open(sys.argv[2], "w"))
+"""
+
+
+@pytest.fixture
+def compare(tmp_path, monkeypatch):
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks/engine_run.py").write_text(ENGINE)
+    monkeypatch.setattr(engine, "HERE", tmp_path / "benchmarks")
+
+    def main(*arguments, status=0):
+        (tmp_path / "apply_kernel.py").write_text(f"raise SystemExit({status})")
+        monkeypatch.setattr(sys, "argv", ["engine.py", "--no-accuracy", *map(str, arguments)])
+        engine.main()
+
+    return main
+
+
+def test_each_engine_gets_its_own_settings(compare, tmp_path, capfd):
+    compare("/models/qwen", "--replay", "--json", tmp_path / "out.json")
+    found = json.loads((tmp_path / "out.json").read_text())
+    cells = [found[name]["batches"]["1"] for name in engine.ENGINES]
+    assert [cell["tokens_per_s"] for cell in cells] == [100, 100, 101, 101, 201]
+    assert [cell["ran"] != ["stock_kernel"] for cell in cells] == [False, True, False, True, True]
+    assert found["model"] == "qwen" and "201" in capfd.readouterr().out
+
+
+def test_stock_is_never_compared_with_itself(compare):
+    with pytest.raises(SystemExit, match="run `apply` first"):
+        compare("qwen", status=1)
+    with pytest.raises(SystemExit, match="None of gdn-decode's kernels"):
+        compare("other")
+
+
+def test_graph_time_is_the_mean_of_a_cycle_from_the_middle():
+    events = []
+    for step in range(32):
+        took = 900 if step < 4 else 170 if step % 16 == 0 else 10  # a ramp, and the flushes
+        call = {"args": {"correlation": step}, "ts": 1000 * step}
+        events += [
+            call | {"name": "cudaGraphLaunch"},
+            call | {"name": "gdn_decode_replay_kernel", "cat": "kernel", "dur": took},
+        ]
+    found = engine_run.typical_graph(events)
+    assert found == {"graph_us": 20, "gdn_kernels": {"gdn_decode_replay_kernel": 20}}
+
+
+def test_a_report_becomes_a_table_and_a_plot(tmp_path, monkeypatch):
+    cell = {"H": 16, "HV": 32, "state": "fp32", "batch": 2}
+    cells = [
+        cell | {"kernel": "packed", "us": {"ours": 2, "stock": 5, "other": 3}},
+        cell | {"kernel": "packed", "batch": 512, "us": {}},  # no memory
+        cell | {"kernel": "replay", "us": {"ours": 4, "half": 2, "stock": 5, "packed": 6}},
+    ]
+    table, image, report = (tmp_path / name for name in ("t.csv", "p.png", "r.json"))
+    report.write_text(json.dumps({"cells": cells}))
+    monkeypatch.setattr(sys, "argv", ["plot.py", str(table), str(image), f"--report={report}"])
+    plot.main()
+    header, *rows = table.read_text().splitlines()
+    assert (ROOT / "benchmarks/results/h100.csv").read_text().startswith(header)
+    assert [row.rstrip(",") for row in rows] == [
+        "packed,Qwen3.5-4B,,1.50",
+        "replay,Qwen3.5-4B,,1.25",
+        "half reads,Qwen3.5-4B,,3.00",
+    ]
+    assert image.read_bytes().startswith(b"\x89PNG")

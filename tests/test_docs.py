@@ -1,0 +1,30 @@
+import re
+
+import pytest
+
+from support.envs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", ["kernels.md", "replay.md"])
+def test_the_example_runs_and_writes_only_its_own_slots(page):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+    exec(code, names := {})
+    written = names["state"].flatten(1).any(dim=1).nonzero().flatten().tolist()
+    assert written == sorted(names["indices"].tolist())
+    assert names["state"].isfinite().all() and names["out"].isfinite().all()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [heading.replace(" ", "-") for heading in headings]
+
+
+def test_ci_ends_with_the_readmes_test_command():
+    assert f"\n{(ROOT / '.ci/run').read_text().splitlines()[-1]}\n" in PAGES[0].read_text()
