@@ -134,7 +134,8 @@ def status(
 def check() -> None:
     """Run the kernels against the reference, on this machine's GPU or without one."""
     with _plain_errors():
-        device = machine.prepare()
+        if (device := machine.prepare()) == "cpu":
+            machine.require_working_interpreter()
     from .measure.check import cases
 
     results = [case() for case in display.progress(cases(device), "Checking")]

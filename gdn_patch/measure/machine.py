@@ -4,6 +4,8 @@ import os
 import platform
 from importlib.util import find_spec
 
+from packaging.version import Version
+
 from .. import __version__
 from ..errors import PatchError
 
@@ -21,6 +23,20 @@ def prepare() -> str:
         return "cuda"
     os.environ["TRITON_INTERPRET"] = "1"
     return "cpu"
+
+
+def require_working_interpreter() -> None:
+    """Before 3.7, it turns a loop's bounds into integers in a way that NumPy 2.4 refuses."""
+    import numpy
+    import triton
+
+    triton_is_old = Version(triton.__version__).release < (3, 7)
+    if triton_is_old and Version(numpy.__version__).release >= (2, 4):
+        raise PatchError(
+            f"Without a GPU the kernels run in Triton's interpreter, and Triton "
+            f"{triton.__version__}'s fails with NumPy {numpy.__version__}. Run this on the GPU, "
+            "or in an environment with numpy<2.4 or triton>=3.7."
+        )
 
 
 def describe(device: str) -> dict[str, str]:

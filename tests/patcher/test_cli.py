@@ -84,6 +84,18 @@ def test_check_passes_with_or_without_a_gpu():
     assert "checks passed" in run(sys.executable, SCRIPT, "check", TRITON_INTERPRET="0").stdout
 
 
+def test_check_names_the_versions_whose_interpreter_cannot_run_it():
+    program = f"""
+import os, runpy
+os.environ["TRITON_INTERPRET"] = "1"
+import numpy, triton
+numpy.__version__, triton.__version__ = "2.4.0rc1", "3.6.0+git1"
+runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
+"""
+    said = run(sys.executable, "-c", program, "check", expect=1, CUDA_VISIBLE_DEVICES="").output
+    assert "NumPy 2.4.0rc1" in said and "numpy<2.4" in said
+
+
 @pytest.mark.parametrize("factor", [1.0001, float("nan")])
 def test_check_catches_a_slightly_wrong_kernel(monkeypatch, factor):
     name = "fused_recurrent_gated_delta_rule_packed_decode"
