@@ -1,5 +1,6 @@
 """Throwaway Python environments that hold the real sources of a vLLM release."""
 
+import functools
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import venv
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from gdn_patch.hosts.vllm import VLLM
 from scripts.host_sources import fetch
 
 ROOT = Path(__file__).parents[2]
+NO_GPU = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def our_path():
@@ -25,12 +28,16 @@ def our_path():
     )
 
 
+def neutral_environ():
+    ours = ("VLLM_", "GDN_DECODE_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+
+
 def run(*command, expect=0, cwd=None, **variables):
     """Run a command without this process's vLLM settings. No command may end in a traceback."""
-    ours = ("VLLM_", "GDN_DECODE_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
-    environ = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    environ = neutral_environ() | variables
     done = subprocess.run(
-        list(map(str, command)), env=environ | variables, cwd=cwd, capture_output=True, text=True
+        list(map(str, command)), env=environ, cwd=cwd, capture_output=True, text=True
     )
     done.output = done.stdout + done.stderr
     assert done.returncode == expect, done.output
@@ -107,20 +114,34 @@ class Env:
 
     def serve(self, *actions, **variables):
         """Start a process as a worker would, decode one token through the layer, and report."""
-        borrowed = self.site / "borrowed.pth"  # torch and Triton; not our own packages
-        borrowed.write_text(sysconfig.get_path("purelib"))
-        try:
-            return serve(self.python, self.row, "stub", *actions, **variables)
-        finally:
-            borrowed.unlink()
+        job = {"modules": dict(self.row.modules), "actions": ["stub", *actions]}
+        server = fork_server()
+        with tempfile.NamedTemporaryFile("r") as file:
+            job |= {"site": str(self.site), "variables": variables, "output": file.name}
+            print(json.dumps(job), file=server.stdin, flush=True)
+            exit_code, output = server.stdout.readline(), file.read()
+        assert exit_code == "0\n" and "Traceback" not in output, output
+        return read_report(output)
 
 
-def serve(python, row, *actions, **variables):
+@functools.cache
+def fork_server():
+    """It ends with this process, which holds its stdin."""
+    script, borrowed = ROOT / "tests/support/fork_server.py", sysconfig.get_path("purelib")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-S", "-u", script, borrowed]
+    return subprocess.Popen(command, env=neutral_environ() | NO_GPU, **pipes)
+
+
+def serve(python, row, *actions):
+    """`Env.serve` for a full vLLM: with its own Python and torch, and no stubs."""
     job = json.dumps({"modules": dict(row.modules), "actions": actions})
-    variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", **variables}
-    done = run(python, ROOT / "tests/support/worker.py", job, **variables)
-    report = json.loads(next(s for s in done.stdout.splitlines() if s.startswith('{"kernels"')))
-    lines = [line for line in done.output.splitlines() if "gdn-decode " in line]
+    return read_report(run(python, ROOT / "tests/support/worker.py", job, **NO_GPU).output)
+
+
+def read_report(output):
+    report = json.loads(next(s for s in output.splitlines() if s.startswith('{"kernels"')))
+    lines = [line for line in output.splitlines() if "gdn-decode " in line]
     report["fusing"] = [line for line in lines if re.search("gdn-decode (fuses|keeps) conv", line)]
     report["log"] = [line for line in lines if line not in report["fusing"]]
     report["ours"] = any(name.startswith("gdn_decode_") for name in report["kernels"])
