@@ -5,7 +5,7 @@ import pytest
 
 from gdn_patch import display
 from gdn_patch.measure import check
-from support.envs import ROOT, run
+from support.envs import NO_GPU, ROOT, run
 from support.numerics import ON_GPU
 
 SCRIPT = ROOT / "apply_kernel.py"
@@ -86,13 +86,11 @@ def test_check_passes_with_or_without_a_gpu():
 
 def test_check_names_the_versions_whose_interpreter_cannot_run_it():
     program = f"""
-import os, runpy
-os.environ["TRITON_INTERPRET"] = "1"
-import numpy, triton
+import numpy, runpy, triton
 numpy.__version__, triton.__version__ = "2.4.0rc1", "3.6.0+git1"
 runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
 """
-    said = run(sys.executable, "-c", program, "check", expect=1, CUDA_VISIBLE_DEVICES="").output
+    said = run(sys.executable, "-c", program, "check", expect=1, **NO_GPU).output
     assert "NumPy 2.4.0rc1" in said and "numpy<2.4" in said
 
 

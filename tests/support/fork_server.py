@@ -4,7 +4,6 @@ A line of stdin is a job, and a line of stdout its exit code. A worker sees its 
 SITE_WITH_TORCH, whose .pth files stay unread, so our own packages are not importable from there.
 """
 
-import importlib
 import json
 import os
 import site
@@ -12,7 +11,7 @@ import sys
 import traceback
 
 
-def work(job, borrowed):
+def work(worker, job, borrowed):
     output = os.open(job["output"], os.O_WRONLY)
     os.dup2(output, 1)
     os.dup2(output, 2)
@@ -22,7 +21,7 @@ def work(job, borrowed):
     site.addsitedir(job["site"])
     sys.path.append(borrowed)
     try:
-        sys.modules["worker"].main(job)
+        worker.main(job)
     except BaseException:
         traceback.print_exc()
         return 1
@@ -31,11 +30,12 @@ def work(job, borrowed):
 
 def main(borrowed):
     sys.path.append(borrowed)
-    for name in ("worker", "torch._dynamo"):
-        importlib.import_module(name)
+    import torch._dynamo  # noqa: F401 (or each fork would import it again)
+    import worker
+
     for line in sys.stdin:
         if not os.fork():
-            os._exit(work(json.loads(line), borrowed))
+            os._exit(work(worker, json.loads(line), borrowed))
         print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 
 
