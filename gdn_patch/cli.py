@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
@@ -22,7 +22,7 @@ from .install import status as inspecting
 from .measure import machine
 
 app = typer.Typer(
-    help="Faster Gated DeltaNet decode kernels for vLLM. Start with `check`, then `apply`.",
+    help="Faster Gated DeltaNet decoding for vLLM and SGLang. Start with `check`, then `apply`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -39,6 +39,7 @@ class Kernel(str, Enum):
     step = "step"
     replay = "replay"
     tokens = "tokens"
+    recurrent = "recurrent"
 
 
 class StateDtype(str, Enum):
@@ -47,12 +48,22 @@ class StateDtype(str, Enum):
     fp16 = "fp16"
 
 
-HostOption = Annotated[str, typer.Option(help="The server to work on.")]
+HostOption = Annotated[str, typer.Option(help="The server: vllm or sglang.")]
 PythonOption = Annotated[
     str | None,
     typer.Option(metavar="PATH", help="The Python that runs the server, if it is not this one."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
+ModelArgument = Annotated[
+    str | None, typer.Argument(help="A Hub id, a model's folder or its config.json.")
+]
+TpOption = Annotated[int, typer.Option(min=1, help="The server's tensor-parallel size.")]
+KernelOption = Annotated[list[Kernel] | None, typer.Option(help="Only this one; repeatable.")]
+HeadsOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY,VALUE", help="Head counts, in place of a model; repeatable."),
+]
+StateOption = Annotated[list[StateDtype] | None, typer.Option(help="State dtype; repeatable.")]
 
 
 @contextlib.contextmanager
@@ -90,7 +101,7 @@ def apply(
         bool, typer.Option("--force", help="Also replace code that no tested release has.")
     ] = False,
 ) -> None:
-    """Put the kernels into an installed vLLM."""
+    """Put the kernels into an installed vLLM or SGLang."""
     with _plain_errors():
         environment = locate.probe(host_named(host), python)
         applied = applying.apply(
@@ -140,16 +151,26 @@ def check() -> None:
 
     results = [case() for case in display.progress(cases(device), "Checking")]
     display.checked(results, machine.describe(device))
-    raise typer.Exit(0 if all(result.passed for result in results) else 1)
+    raise typer.Exit(0 if all(result.outcome.passed for result in results) else 1)
+
+
+def _values(chosen: Sequence[Enum] | None) -> list[str]:
+    return [member.value for member in chosen or []]
+
+
+def _require_gpu(command: str) -> None:
+    if machine.prepare() != "cuda":
+        raise PatchError(f"`{command}` needs a GPU, and torch sees none. `check` runs without one.")
 
 
 @app.command()
 def bench(
-    kernel: Annotated[list[Kernel] | None, typer.Option(help="Only this one; repeatable.")] = None,
-    heads: Annotated[
-        list[str] | None, typer.Option(metavar="KEY,VALUE", help="Head counts; repeatable.")
-    ] = None,
-    state: Annotated[list[StateDtype] | None, typer.Option(help="State dtype; repeatable.")] = None,
+    model: ModelArgument = None,
+    tp: TpOption = 1,
+    host: HostOption = "vllm",
+    kernel: KernelOption = None,
+    heads: HeadsOption = None,
+    state: StateOption = None,
     batch: Annotated[list[int] | None, typer.Option(min=1, help="Batch size; repeatable.")] = None,
     beside: Annotated[
         Path | None,
@@ -157,16 +178,18 @@ def bench(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time the kernels beside the installed vLLM's, by default for all of Qwen's shapes."""
+    """Time the kernels beside the installed host's, by default for all of Qwen's shapes."""
     with _plain_errors(), contextlib.redirect_stdout(sys.stderr):  # vLLM logs to stdout
-        if machine.prepare() != "cuda":
-            raise PatchError("`bench` needs a GPU, and torch sees none. `check` runs without one.")
+        machine.prepare()
         from .measure import bench as timed
+        from .measure.model import chosen_layers
         from .measure.peers import installed_stock
 
-        stock = installed_stock(beside)
-        kernels, states = ([x.value for x in chosen or []] for chosen in (kernel, state))
-        todo = timed.cells(stock, kernels, heads or [], states, batch or [])
+        layers = chosen_layers(model, tp, heads or [], server := host_named(host))
+        _require_gpu("bench")
+        stock, kernels = installed_stock(server, beside), _values(kernel)
+        states = _values(state) or (["fp32", "bf16"] if heads else [])
+        todo = timed.cells(stock, kernels, layers, states, batch or [])
         report = {
             "format": timed.FORMAT,
             "machine": machine.describe("cuda"),
@@ -178,7 +201,52 @@ def bench(
     if as_json:
         print(json.dumps(report))
     else:
-        display.benched(report)
+        display.benched(report, server.title)
+
+
+@app.command()
+def tune(
+    model: ModelArgument = None,
+    tp: TpOption = 1,
+    host: HostOption = "vllm",
+    kernel: KernelOption = None,
+    heads: HeadsOption = None,
+    state: StateOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find this GPU's fastest schedules for a model, and store them for the server."""
+    with _plain_errors(), contextlib.redirect_stdout(sys.stderr):
+        if not (model or heads):
+            raise PatchError("Name a model, as in `tune Qwen/Qwen3.5-4B`, or give --heads 16,32.")
+        machine.prepare()
+        from gdn_decode import tuning
+
+        from .measure.model import chosen_layers, with_states
+        from .measure.peers import installed_stock
+        from .tune import store, trial
+
+        layers = chosen_layers(model, tp, heads or [], server := host_named(host))
+        _require_gpu("tune")
+        if moved := store.save({}):  # now, so that a folder that is not writable costs no time
+            display.say(f"The earlier table was damaged. It is kept as {moved}.", "yellow")
+        stock = installed_stock(server)
+        try:
+            with trial.trials(with_states(layers, _values(state)), _values(kernel), stock) as todo:
+                results = [asdict(run()) for run in display.progress(todo, "Tuning")]
+        except KeyboardInterrupt:
+            display.error(f"Interrupted. {tuning.path()} has the kernels that were finished.")
+            raise typer.Exit(130) from None
+    report = {
+        "format": trial.FORMAT,
+        "machine": machine.describe("cuda"),
+        "stock": stock.name if stock else None,
+        "table": str(tuning.path()),
+        "results": results,
+    }
+    if as_json:
+        print(json.dumps(report))
+    else:
+        display.tuned(report, server.title)
 
 
 def _print_version(wanted: bool) -> None:

@@ -94,27 +94,34 @@ def checked(results: Sequence["Result"], machine: dict[str, str]) -> None:
     say("Relative error of the worst head against float64, and the limit for its dtype:")
     table = _table(("kernel", "heads"), ("batch", "output", "limit", "state", "limit", ""))
     for result in results:
-        errors = (f"{x:.1e}" for e in (result.output, result.state) for x in (e.value, e.limit))
-        verdict, style = ("ok", "") if result.passed else ("FAIL", "red")
+        outcome = result.outcome
+        errors = (f"{x:.1e}" for e in (outcome.output, outcome.state) for x in (e.value, e.limit))
+        verdict, style = ("ok", "") if outcome.passed else ("FAIL", "red")
         table.add_row(
             result.kernel, str(result.layer), str(result.batch), *errors, verdict, style=style
         )
     _out.print(table)
-    if failed := sum(not result.passed for result in results):
+    if failed := sum(not result.outcome.passed for result in results):
         say(f"{failed} of {len(results)} checks failed. Do not apply the kernels here.", "bold red")
     else:
         say(f"All {len(results)} checks passed.", "bold green")
 
 
-def benched(report: dict[str, Any]) -> None:
+def _contestants(report: dict[str, Any], host: str) -> None:
     _machine(report["machine"])
-    say(f"stock is {report['stock']}." if report["stock"] else "vLLM is not installed: no stock.")
+    say(
+        f"stock is {report['stock']}." if report["stock"] else f"{host} is not installed: no stock."
+    )
+
+
+def benched(report: dict[str, Any], host: str) -> None:
+    _contestants(report, host)
     if report["other"]:
         say(f"other has the packed kernel of {report['other']}.")
     for kernel, group in groupby(report["cells"], lambda cell: cell["kernel"]):
         cells = list(group)
         names = list(dict.fromkeys(name for cell in cells for name in cell["us"]))
-        ratios = [name for name in ("stock", "copy") if name in names]
+        ratios = [name for name in ("stock", "fla", "copy") if name in names]
         numbers = ("batch", *names, *(f"{name}/ours" for name in ratios))
         table = _table(("heads", "state"), numbers, f"{kernel}: microseconds per layer")
         for cell in cells:
@@ -123,8 +130,34 @@ def benched(report: dict[str, Any]) -> None:
             if us:
                 figures = [f"{us[n]:.2f}" if n in us else "" for n in names]
                 figures += [f"{us[n] / us['ours']:.2f}x" for n in ratios]
-            table.add_row(f"{cell['H']},{cell['HV']}", cell["state"], str(cell["batch"]), *figures)
+            batch = f"{'* ' if cell['host_keeps'] else ''}{cell['batch']}"
+            table.add_row(f"{cell['H']},{cell['HV']}", cell["state"], batch, *figures)
         _out.print(table)
+    if any(cell["host_keeps"] for cell in report["cells"]):
+        say(f"* A patched server keeps {host}'s own kernel here. `tune` decides that for your GPU.")
     for kernel, times in report["python_us"].items():
         each = ", ".join(f"{name} {time}" for name, time in times.items())
         say(f"{kernel}: microseconds of Python per call: {each}")
+
+
+def tuned(report: dict[str, Any], host: str) -> None:
+    _contestants(report, host)
+    for layer, group in groupby(report["results"], lambda result: result["layer"]):
+        results = list(group)
+        numbers = ("batch", "before", "after", "gain", "rival", "runs")
+        table = _table(("kernel",), numbers, f"{layer}: microseconds per layer")
+        for row in (row for result in results for row in result["rows"]):
+            if row["batch"] in (1, 8, 32, 256) or not row["ours_runs"]:
+                times = [row[name] and f"{row[name]:.2f}" for name in ("before", "after", "rival")]
+                gain = row["before"] and f"{row['before'] / row['after']:.2f}x"
+                runs = row["rival"] and ("ours" if row["ours_runs"] else "rival")
+                table.add_row(row["kernel"], str(row["batch"]), *times[:2], gain, times[2], runs)
+        _out.print(table)
+        for result in results:
+            for why, count in result["dropped"].items():
+                say(f"{result['kernel']}: {count} of {result['tried']} schedules {why}.", "yellow")
+    if report["stock"]:
+        say("The rival is stock, or for the step the fastest three separate kernels.")
+    else:
+        say(f"To let a patched {host} use all the kernels, run `tune` with its Python.", "yellow")
+    say(f"Stored in {report['table']}. It takes effect when the server next starts.", "bold")

@@ -1,9 +1,14 @@
+import os
+
 import pytest
 import torch
 from hypothesis import Phase, settings
 
 from gdn_patch.measure import machine
+from support.envs import NO_TUNING
 
+# Not the table that `tune` may have stored on this machine.
+os.environ["GDN_DECODE_TUNING"] = NO_TUNING
 machine.prepare()  # without a GPU, turns on Triton's interpreter before any kernel is defined
 
 settings.register_profile(

@@ -4,9 +4,11 @@ import json
 import sys
 
 import pytest
+import transformers
 
-from benchmarks import engine, engine_run, plot
+from benchmarks import engine, engine_run, generate, plot
 from support.envs import ROOT
+from support.tables import TINY_MODEL
 
 # Stands in for an engine: half reads double its speed, and replay adds 1.
 ENGINE = """
@@ -60,6 +62,18 @@ def test_graph_time_is_the_mean_of_a_cycle_from_the_middle():
         ]
     found = engine_run.typical_graph(events)
     assert found == {"graph_us": 20, "gdn_kernels": {"gdn_decode_replay_kernel": 20}}
+
+
+def test_generate_times_each_recurrence_in_its_turn(monkeypatch):
+    ran = []
+
+    def counted(name, stock):
+        return lambda *arguments, **named: (ran.append(name), stock(*arguments, **named))[1]
+
+    monkeypatch.setattr(generate, "recurrences", lambda f: {n: counted(n, f) for n in "ab"})
+    model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**TINY_MODEL)).eval()
+    speeds = generate.tokens_per_second(model, tokens=2, repeats=2)
+    assert "".join(ran) == "aaaaabbbbb" * 2 and min(speeds.values()) > 0
 
 
 def test_a_report_becomes_a_table_and_a_plot(tmp_path, monkeypatch):

@@ -1,10 +1,11 @@
 """What to rebind in which host, and the code that does it in the server's process."""
 
 from ..errors import PatchError
+from .sglang import SGLANG
 from .table import Host
 from .vllm import VLLM
 
-HOSTS = {VLLM.package: VLLM}
+HOSTS = {host.package: host for host in (VLLM, SGLANG)}
 
 # A patched server has both packages inside one private package, apart from any pip install.
 KERNELS_PACKAGE = __name__.removesuffix("gdn_patch.hosts") + "gdn_decode"

@@ -31,8 +31,9 @@ class Patch:
     def attach(self, namespace: dict[str, Any]) -> None:
         role = self.roles[namespace["__name__"]]
         self.adapter.attach(role, namespace, self.verdict.row, self.verdict.accepted)
-        # A guard's module may load before the workers are forked, or the log is set up.
-        if self.line and role in self.host.patched_roles:
+        # A module may load before the workers are forked, or the log is set up.
+        *early, last = self.host.patched_roles
+        if self.line and (role == last or (role in early and self.log.isEnabledFor(logging.INFO))):
             wanted_more = self.verdict.why_no_half_reads
             self.log.log(logging.WARNING if wanted_more else logging.INFO, "%s", self.line)
             self.line = None

@@ -4,14 +4,14 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class Row:
     """What holds from release `since` until the next row's."""
 
-    since: tuple[int, int]
+    since: tuple[int, ...]
     modules: Mapping[str, str]  # role -> module name
     first_slot: int  # rows that name a lower slot are padding
 
@@ -40,7 +40,7 @@ class Replacement:
     opt_in: bool = False  # judged only when half reads are asked for
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Host:
     package: str
     title: str
@@ -50,12 +50,20 @@ class Host:
     guard_roles: tuple[str, ...]  # likewise, where they exist; these only refuse requests
     plugin_group: str
     plugin_allowlist: str  # the environment variable that limits which plugins load
+    allowed_plugins: Callable[[str], list[str] | None]  # its value -> their names; None is all
+    invariance_switch: str  # the variable that asks for the same bits at every batch size
+    # (a model's config, environment variables) -> its state's dtype, if not the model's own
+    state_dtype: Callable[[Mapping[str, Any], Mapping[str, str]], str | None]
     # (environment variables, row) -> the settings that keep the host from calling our kernels
     obstacles: Callable[[Mapping[str, str], Row], list[str]]
 
     @property
     def private_package(self) -> str:
         return f"_gdn_decode_{self.package}"
+
+    @property
+    def has_half_reads(self) -> bool:
+        return any(replacement.opt_in for replacement in self.replacements)
 
     @property
     def releases_path(self) -> Path:

@@ -1,6 +1,7 @@
 """vLLM's table. docs/maintaining.md says how to add a release."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from .table import Host, Piece, Replacement, Row
 
@@ -53,7 +54,7 @@ _ROWS = (
 )
 
 _TOKEN = ("mixed_qkv", "a", "b", "A_log", "dt_bias", "scale", "initial_state")
-_PACKED_PARAMETERS = (*_TOKEN, "out", "ssm_state_indices", "use_qk_l2norm_in_kernel")
+PACKED_PARAMETERS = (*_TOKEN, "out", "ssm_state_indices", "use_qk_l2norm_in_kernel")
 _REPLAY_PARAMETERS = (
     *(*_TOKEN, "d_cache", "k_cache", "g_cache", "out", "ssm_state_indices", "write_pos"),
     *("is_flush", "use_qk_l2norm_in_kernel", "block_v", "num_warps", "num_stages", "nk"),
@@ -72,7 +73,7 @@ _DECODE_CALLERS = Piece("layer", DECODE, "callers")
 _CONV_UPDATE = Piece("conv", CONV)
 
 PACKED_DECODE = Replacement(
-    "packed decode", (Piece("fla", PACKED, parameters=_PACKED_PARAMETERS), _PACKED_CALLERS)
+    "packed decode", (Piece("fla", PACKED, parameters=PACKED_PARAMETERS), _PACKED_CALLERS)
 )
 # Safe because the layer runs the conv update just before, and that kernel lets no successor start
 # until all earlier ones have ended. Otherwise there is a race, which no test run would show.
@@ -144,6 +145,10 @@ HALF_READS = Replacement(
 )
 
 
+def _state_dtype(config: Mapping[str, Any], environ: Mapping[str, str]) -> str | None:
+    return None if config.get("model_type") == "qwen3_next" else config.get("mamba_ssm_dtype")
+
+
 def _obstacles(environ: Mapping[str, str], row: Row) -> list[str]:
     found = []
     if environ.get("VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE", "").strip() == "0":
@@ -171,5 +176,8 @@ VLLM = Host(
     guard_roles=("frontend",),
     plugin_group="vllm.general_plugins",
     plugin_allowlist="VLLM_PLUGINS",
+    allowed_plugins=lambda text: text.split(","),
+    invariance_switch="VLLM_BATCH_INVARIANT",
+    state_dtype=_state_dtype,
     obstacles=_obstacles,
 )

@@ -5,50 +5,53 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from . import rebind, vllm, vllm_half_reads, vllm_step
+from . import rebind, routing, vllm, vllm_half_reads, vllm_step
 from .rebind import Function
-from .serving import kernels, measured, stock_if_unsupported
+from .routing import Sizes, kernels
 from .table import Row
+from .vllm import VLLM
+
+_IN_PLACE = "_gdn_decode_qkv_in_place"  # on a layer
 
 
-def _packed(stock: Function, first_slot: int, prefetch: bool) -> Function:
-    ours = kernels.fused_recurrent_gated_delta_rule_packed_decode
-    return stock_if_unsupported(ours, stock, first_slot=first_slot, prefetch_state=prefetch)
-
-
-def _where_measured(ours: Function, stock: Function, first_slot: int, probe: Function) -> Function:
-    """`probe` takes the call's arguments, and says whether ours is known to be the faster."""
-    guarded = stock_if_unsupported(ours, stock, first_slot=first_slot)
-
-    def choose(*arguments: Any, **named: Any) -> Any:
-        return (guarded if probe(*arguments, **named) else stock)(*arguments, **named)
-
-    return choose
-
-
-def _tokens_measured(
+def _describe_tokens(
     A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor, q: Tensor, k: Tensor, v: Tensor,
-    *_: Any, **__: Any,
-) -> bool:  # fmt: skip
-    return measured(v.device, k.shape[-1], v.shape[-1])
+    beta: float = 1, threshold: float = 20, scale: Any = None, initial_state: Any = None,
+    inplace_final_state: bool = True, cu_seqlens: Any = None, *_: Any, **__: Any,
+) -> tuple[str, Sizes, torch.device, int]:  # fmt: skip
+    if initial_state is None:
+        raise ValueError("there is no pool")
+    (B, T, H, K), (_B, _T, HV, V) = k.shape, v.shape
+    requests = B if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    kernel = kernels.tokens.variant(single=requests >= B * T)
+    return kernel, (H, HV, K, V, initial_state.dtype), v.device, requests
 
 
-def _replay_measured(
-    mixed_qkv: Tensor, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor, scale: float,
-    initial_state: Tensor, *rest: Any, **named: Any,
-) -> bool:  # fmt: skip
-    tunes_stock = len(rest) > 8 or named.keys() & {"block_v", "num_warps", "num_stages", "nk"}
-    *_, V, K = initial_state.shape
-    return not tunes_stock and measured(initial_state.device, K, V)
+def _describe_replay(*arguments: Any, **named: Any) -> tuple[str, Sizes, torch.device, int]:
+    if len(arguments) > 15 or named.keys() & {"block_v", "num_warps", "num_stages", "nk"}:
+        raise ValueError("the caller is tuning vLLM's own kernel")
+    return routing.describe_packed("replay", *arguments, **named)
+
+
+def _ours_takes_all_tokens(layer: Any, device: torch.device) -> bool:
+    H, HV = layer.num_k_heads // layer.tp_size, layer.num_v_heads // layer.tp_size
+    sizes = H, HV, layer.head_k_dim, layer.head_v_dim, layer.get_state_dtype()[1]
+    variants = map(kernels.tokens.variant, (False, True))
+    return all(ours for v in variants for _, ours in routing.ours_runs(VLLM, v, sizes, device))
 
 
 def _qkv_in_place(stock: Function) -> Function:
     def rearrange(layer: Any, mixed_qkv: Tensor | None) -> Any:
-        K, V = layer.head_k_dim, layer.head_v_dim
-        if mixed_qkv is None or mixed_qkv.stride(1) != 1 or not measured(mixed_qkv.device, K, V):
+        if mixed_qkv is None or mixed_qkv.stride(1) != 1:
             return stock(layer, mixed_qkv)
+        if _IN_PLACE not in vars(layer):  # vLLM's own kernel would copy each of the three
+            vars(layer)[_IN_PLACE] = _ours_takes_all_tokens(layer, mixed_qkv.device)
+        if not vars(layer)[_IN_PLACE]:
+            return stock(layer, mixed_qkv)
+        K, V = layer.head_k_dim, layer.head_v_dim
         keys = layer.key_dim // layer.tp_size
         q, k, v = mixed_qkv[None].split([keys, keys, mixed_qkv.shape[1] - 2 * keys], dim=2)
         return q.unflatten(2, (-1, K)), k.unflatten(2, (-1, K)), v.unflatten(2, (-1, V))
@@ -59,17 +62,14 @@ def _qkv_in_place(stock: Function) -> Function:
 def _attach_layer(namespace: dict[str, Any], row: Row, replacements: Collection[str]) -> None:
     layer_class = rebind.class_with(namespace, vllm.DECODE)
     prefetch = vllm.STATE_PREFETCH.name in replacements
-    rebind.here(
-        namespace, vllm.PACKED, partial(_packed, first_slot=row.first_slot, prefetch=prefetch)
-    )
-    for replacement, role, name, probe in (
-        (vllm.MIXED_BATCHES, "tokens", vllm.TOKENS, _tokens_measured),
-        (vllm.REPLAY_DECODE, "replay", vllm.REPLAY, _replay_measured),
+    rebind.here(namespace, vllm.PACKED, partial(routing.packed, VLLM, row, prefetch=prefetch))
+    for replacement, role, name, describe in (
+        (vllm.MIXED_BATCHES, "tokens", vllm.TOKENS, _describe_tokens),
+        (vllm.REPLAY_DECODE, "replay", vllm.REPLAY, _describe_replay),
     ):
         if replacement.name in replacements:
             home = vars(importlib.import_module(row.modules[role]))  # the layer has imported it
-            ours = getattr(kernels, name)
-            wrap = partial(_where_measured, ours, first_slot=row.first_slot, probe=probe)
+            wrap = partial(routing.route, VLLM, name, describe, first_slot=row.first_slot)
             rebind.everywhere(home, name, wrap)
 
     with_norm = vllm.FUSED_NORM.name in replacements
@@ -86,8 +86,7 @@ def attach(role: str, namespace: dict[str, Any], row: Row, replacements: Collect
     """Rebind names in one of vLLM's modules, which has run to its end."""
     if role == "fla":
         # Anyone may call this one, in any order, so it cannot promise what prefetching needs.
-        wrap = partial(_packed, first_slot=row.first_slot, prefetch=False)
-        rebind.everywhere(namespace, vllm.PACKED, wrap)
+        rebind.everywhere(namespace, vllm.PACKED, partial(routing.packed, VLLM, row))
     elif role == "layer":
         _attach_layer(namespace, row, replacements)
     elif vllm.HALF_READS.name in replacements:

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from . import rebind, vllm
 from .rebind import Function
-from .serving import kernels, say_once
+from .routing import kernels, say_once
 from .table import Row
 
 _REMEDY = "or start the server with GDN_DECODE_HALF_READS=0."
@@ -125,7 +125,7 @@ def layer_init(namespace: dict[str, Any], row: Row, stock: Function) -> Function
     def init(self: Any, *arguments: Any, **named: Any) -> None:
         stock(self, *arguments, **named)
         if why := _why_not(self):
-            return say_once(f"runs without half reads: {why}", logging.WARNING)
+            return say_once(vllm.VLLM, f"runs without half reads: {why}", logging.WARNING)
         scheduling = self.vllm_config.scheduler_config
         if scheduling.policy != "fcfs" and self.cache_config.enable_prefix_caching:
             raise ValueError(
@@ -135,7 +135,7 @@ def layer_init(namespace: dict[str, Any], row: Row, stock: Function) -> Function
         _watch_batches(importlib.import_module(row.modules["model state"]).MambaHybridModelState)
         vars(self)[_MASK] = None
         self._replayssm_decode = functools.partial(_decode, namespace[vllm.PLANNER], self)
-        say_once("runs with half reads")
+        say_once(vllm.VLLM, "runs with half reads")
 
     return init
 

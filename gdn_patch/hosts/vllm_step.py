@@ -1,6 +1,5 @@
 """`decode_step` in vLLM's pure-decode path, in place of its conv, recurrence and norm."""
 
-import os
 import sys
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from . import vllm
 from .rebind import Function
-from .serving import kernels, measured, say_once
+from .routing import kernels, ours_runs, say_once, sizes_of, wants_invariance
 from .table import Row
 
 _NORM = "_fused_gdn_gated_rms_norm"  # the layer's attribute
@@ -91,20 +90,17 @@ def _make_plan(
     like: Tensor,
 ) -> _Plan | str:
     """Or the reason for keeping separate kernels. Compiles all that the plan may launch."""
-    _, HV, V, K = arguments["state"].shape
+    H, HV, *_ = sizes = sizes_of(batch[0], arguments["state"])
     if getattr(layer, "use_replayssm", False):
         return "--use-replayssm has its own recurrence"
-    if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
+    if wants_invariance(vllm.VLLM):
         return "VLLM_BATCH_INVARIANT needs the same kernels at every batch size"
-    if not measured(like.device, K, V):
-        return f"the fused step was not measured on this GPU with heads of {K} by {V}"
     if layer.activation not in ("silu", "swish"):
         return f"the conv's activation is {layer.activation}"
     why_no_norm = _why_no_norm(layer, row) if may_norm else "this vLLM's is not covered"
-    rows = kernels.schedule.most_fused_rows(HV, with_norm=not why_no_norm)
-    if not rows:
-        return "they measure faster for this shape"
-    H = (batch[0].shape[1] - HV * V) // (2 * K)
+    rungs = ours_runs(vllm.VLLM, "step" if why_no_norm else "step, norm", sizes, like.device)
+    if not (rows := kernels.schedule.most_fused_rows(rungs, HV)):
+        return "the fused step has not measured faster for this GPU and shape"
     plan = _Plan(torch.zeros(rows, H, dtype=torch.int32, device=like.device), not why_no_norm)
     try:
         _step(layer, arguments, batch, like.new_full((1,), -1), plan)  # a padded row
@@ -112,7 +108,7 @@ def _make_plan(
         return str(error)
     fused = "conv, recurrence and norm" if plan.with_norm else "conv and recurrence"
     rest = f". The norm stays separate: {why_no_norm}" if why_no_norm else ""
-    say_once(f"fuses {fused} up to batch {rows}; beyond, separate kernels are faster{rest}")
+    say_once(vllm.VLLM, f"fuses {fused} up to batch {rows}{rest}")
     return plan
 
 
@@ -141,7 +137,7 @@ def fused(namespace: dict[str, Any], row: Row, may_norm: bool, stock: Function) 
             arguments = _arguments(self, namespace, row, virtual_engine)
             vars(self)[_PLAN] = made = _make_plan(self, row, may_norm, arguments, batch, indices)
             if isinstance(made, str):
-                say_once(f"keeps conv, recurrence and norm separate: {made}")
+                say_once(vllm.VLLM, f"keeps conv, recurrence and norm separate: {made}")
         elif (
             isinstance(plan, _Plan)
             and count <= len(plan.workspace)

@@ -25,6 +25,8 @@ def apply(
     environment: Environment, mode: str, *, force: bool, dry_run: bool, half_reads: bool = False
 ) -> Applied:
     installed = environment.require_host()
+    if half_reads and not installed.host.has_half_reads:
+        raise PatchError(f"Half reads do not exist for {installed}. Leave out --half-reads.")
     with changes.locked([installed.site]):
         verdict = judge(installed, force=force, half_reads=half_reads)
         verdict.require_any()

@@ -29,8 +29,12 @@ def logger_name(host: Host) -> str:
     return f"{host.package}.gdn_decode"  # under the host's logger, to share its handlers
 
 
+def is_on(environ: Mapping[str, str], variable: str) -> bool:
+    return environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
 def disabled(environ: Mapping[str, str]) -> bool:
-    return environ.get(DISABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
+    return is_on(environ, DISABLE)
 
 
 def half_reads(environ: Mapping[str, str], applied: bool) -> bool:

@@ -68,7 +68,8 @@ class Environment:
             return installed
         raise PatchError(
             f"{self.host.title} is not installed for {self.python}. Run this with the Python "
-            f"that runs {self.host.title}, or name that one with --python PATH."
+            f"that runs {self.host.title}, or name that one with --python PATH. For another "
+            "server, give --host."
         )
 
     def our_sites(self) -> list[Path]:

@@ -14,7 +14,7 @@ from .changes import Change
 FINISHED = "finished"
 REVERT_SCRIPT = "revert.py"
 
-_COMMAND_LINE_ONLY = {"measure", "cli", "display", "__main__"}
+_COMMAND_LINE_ONLY = {"measure", "tune", "cli", "display", "__main__"}
 
 _INIT = '''\
 """Written by gdn-decode's `apply`. To undo that, run revert.py with this environment's Python."""
@@ -53,14 +53,18 @@ def _code_in(folder: Path, prefix: str) -> dict[str, bytes]:
     }
 
 
-def code_to_install(host: Host) -> dict[str, bytes]:
+def kernels_folder() -> Path:
     kernels = find_spec(KERNELS_PACKAGE)
     if not kernels or not kernels.origin:
         raise PatchError(
             "The kernels (gdn_decode) are missing. Download or install gdn-decode again."
         )
+    return Path(kernels.origin).parent
+
+
+def code_to_install(host: Host) -> dict[str, bytes]:
     return {
-        **_code_in(Path(kernels.origin).parent, "gdn_decode"),
+        **_code_in(kernels_folder(), "gdn_decode"),
         **_code_in(Path(__file__).parents[1], "gdn_patch"),
         "__init__.py": _INIT.format(host=host.package).encode(),
         REVERT_SCRIPT: _REVERT.format(host=host.package).encode(),

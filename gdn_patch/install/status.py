@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from ..errors import PatchError
 from ..hosts.table import Row
-from . import file_mode, guard, plugin_mode, private, record
+from . import figures, file_mode, guard, plugin_mode, private, record
 from .locate import Environment, Installed
 from .revert import host_history
 from .verdict import judge
@@ -62,6 +62,7 @@ def status(environment: Environment, environ: Mapping[str, str]) -> Status:
     if row:
         found.obstacles = obstacles(environment, row, found.mode, environ)
         found.state = State.BLOCKED if found.obstacles else State.PATCHED
+    found.notes += figures.notes(installed, environ)
     return found
 
 
@@ -97,7 +98,7 @@ def _inspect(installed: Installed, found: Status, environ: Mapping[str, str]) ->
     verdict.require_any()
     found.replaced, found.not_replaced = verdict.accepted, verdict.refused
     found.notes += _remarks(installed, folder, applied)
-    if half_reads and not verdict.why_no_half_reads:
+    if half_reads and host.has_half_reads and not verdict.why_no_half_reads:
         found.notes.append("Half reads change rounding. They run only with --use-replayssm.")
     return verdict.row
 
@@ -134,12 +135,9 @@ def obstacles(
     found = host.obstacles(environ, row)
     if guard.disabled(environ):
         found.append(f"{guard.DISABLE} is set, so the server starts as stock. Unset it.")
-    allowed = environ.get(host.plugin_allowlist)
-    if (
-        mode == "plugin"
-        and allowed is not None
-        and plugin_mode.ENTRY_POINT not in allowed.split(",")
-    ):
+    listed = environ.get(host.plugin_allowlist)
+    allowed = None if listed is None else host.allowed_plugins(listed)
+    if mode == "plugin" and allowed is not None and plugin_mode.ENTRY_POINT not in allowed:
         found.append(
             f"{host.plugin_allowlist} is set and does not list {plugin_mode.ENTRY_POINT}. "
             "Add it, or use file mode."

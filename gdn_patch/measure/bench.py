@@ -1,24 +1,23 @@
-"""The `bench` command: ours beside the installed vLLM's kernels."""
+"""The `bench` command: ours beside the installed host's kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
 import gdn_decode
 from gdn_decode.launch import gpu_of
-from gdn_decode.schedule import has_figures, most_fused_rows
+from gdn_decode.schedule import most_fused_rows, ours_runs
+from gdn_decode.tuning import climb
 
-from ..errors import PatchError
 from . import races, timing
 from .inputs import Inputs, Layer, short_name
-from .peers import Stock
+from .model import with_states
+from .operations import OPERATIONS
+from .peers import Stock, fla_recurrent
 
 FORMAT = 1
-
-STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # (key heads, value heads) of Qwen3.5 and Qwen3-Next, whole and as one tensor-parallel rank
 _HEADS = ((16, 16), (16, 32), (16, 48), (16, 64), (2, 6), (2, 8), (4, 16))
@@ -38,11 +37,14 @@ _FEWER_BATCHES = (1, 2, 4, 8, 16, 32, 128, 256)
 
 # `--kernel` -> the name of each of its tables -> its race
 _RACES: dict[str, dict[str, Callable[..., timing.Race]]] = {
-    "packed": {"packed": races.packed},
+    "packed": {"packed": races.packed_and_copies},
     "step": {"step": races.core},
     "replay": {"replay": races.replay, "replay, spread": partial(races.replay, spread=True)},
     "tokens": {"4 tokens": races.tokens, "1 token": partial(races.tokens, length=1)},
+    "recurrent": {"recurrent": races.recurrent},
 }
+# Where a table's kernel has another name in a tuning table
+_TUNED_AS = {"replay, spread": "replay", "4 tokens": "tokens", "1 token": "tokens, single"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Cell:
     state: str
     batch: int
     us: dict[str, float]  # per layer; empty if the cell did not fit in the GPU's free memory
+    host_keeps: bool  # a patched server runs stock here
 
 
 def _cell(
@@ -64,40 +67,30 @@ def _cell(
         times = {}
     if "memcpy" in times:
         times["copy"] = min(times["copy"], times.pop("memcpy"))
-    if "overhead" in times:
-        overhead = times.pop("overhead")
-        times = {contestant: time - overhead for contestant, time in times.items()}
-        known = has_figures(layer.K, layer.V, gpu_of(torch.device("cuda")))
-        fuses = known and batch <= most_fused_rows(layer.HV, bool(stock and stock.norm))
-        times = {"ours": times["fused" if fuses or not stock else "separate"], **times}
+    host_keeps = False
+    if stock and "stock" in times:
+        gpu = gpu_of(torch.device("cuda"))
+        runs = partial(ours_runs, shape=layer.shape, gpu=gpu, host=stock.host.package)
+        if name != "step":
+            host_keeps = not climb(runs(_TUNED_AS.get(name, name)), batch * layer.HV)
+        elif batch > most_fused_rows(runs("step, norm" if stock.norm else "step"), layer.HV):
+            host_keeps = not climb(runs("packed, prefetch"), batch * layer.HV)
+            times = {"ours": times["separate"], **times}
+    if "fused" in times:
+        times = {"ours": times["fused"], **times}
     rounded = {contestant: round(time, 3) for contestant, time in times.items()}
-    return Cell(name, layer.H, layer.HV, short_name(layer.state_dtype), batch, rounded)
+    return Cell(name, layer.H, layer.HV, short_name(layer.state_dtype), batch, rounded, host_keeps)
 
 
-def parse_heads(text: str) -> tuple[int, int]:
-    parts = [int(part) if part.strip().isdecimal() else 0 for part in text.split(",")]
-    if len(parts) != 2 or 0 in parts or parts[1] % parts[0]:
-        raise PatchError(
-            f"--heads {text}: expected KEY,VALUE head counts, the second a multiple of the "
-            "first, such as 16,32."
-        )
-    return parts[0], parts[1]
-
-
-def _layers(kernel: str, heads: Sequence[str], states: Sequence[str]) -> list[Layer]:
-    layers = _EVERY_SHAPE if kernel == "packed" else _MODELS
-    if heads:
-        dtypes = (torch.float32, torch.bfloat16)
-        layers = [Layer(*parse_heads(text), state_dtype=d) for d in dtypes for text in heads]
-    if states:
-        layers = [replace(x, state_dtype=STATE_DTYPES[state]) for state in states for x in layers]
-    return list({layer.shape: layer for layer in layers}.values())
+def _layers(kernel: str, chosen: Sequence[Layer], states: Sequence[str]) -> list[Layer]:
+    layers = chosen or (_EVERY_SHAPE if kernel == "packed" else _MODELS)
+    return with_states(layers, ["fp32"] if kernel == "recurrent" else states)
 
 
 def cells(
     stock: Stock | None,
     kernels: Sequence[str],
-    heads: Sequence[str],
+    layers: Sequence[Layer],
     states: Sequence[str],
     batches: Sequence[int],
 ) -> list[Callable[[], Cell]]:
@@ -106,26 +99,25 @@ def cells(
         partial(_cell, name, race, layer, batch, stock)
         for kernel in kernels or _RACES
         for name, race in _RACES[kernel].items()
-        for layer in _layers(kernel, heads, states)
+        for layer in _layers(kernel, layers, states)
         for batch in batches or (_EVERY_BATCH if kernel == "packed" else _FEWER_BATCHES)
     ]
 
 
 def python_time(stock: Stock | None, kernels: Sequence[str]) -> dict[str, dict[str, float]]:
-    inputs = Inputs(Layer(), "cuda")
-    step = inputs.step(1) | ({} if not stock or stock.norm else {"z": None, "norm_weight": None})
-    calls: dict[str, Any] = {
-        "packed": (gdn_decode.fused_recurrent_gated_delta_rule_packed_decode, inputs.packed(1)),
-        "step": (gdn_decode.decode_step, step),
-        "replay": (gdn_decode.fused_recurrent_gated_delta_rule_replayssm, inputs.replay(1)),
-        "tokens": (gdn_decode.fused_sigmoid_gating_delta_rule_update, inputs.tokens([4], 4)),
-    }
     found = {}
-    for kernel in kernels or calls:
-        ours, arguments = calls[kernel]
-        theirs = getattr(stock, kernel, None)
-        if stock and kernel == "step":
-            theirs = partial(races.separate_kernels, stock, stock.packed)
-        runs = {n: partial(f, **arguments) for n, f in (("ours", ours), ("stock", theirs)) if f}
+    for kernel in kernels or _RACES:
+        with_norm = kernel == "step" and (not stock or stock.norm)
+        ours = OPERATIONS["step, norm" if with_norm else kernel]
+        x = ours.arguments(Inputs(Layer(), "cuda"), 1)
+        runs: dict[str, Callable[[], object]] = {
+            "ours": partial(getattr(gdn_decode, ours.name), **x)
+        }
+        if kernel == "recurrent" and (fla := fla_recurrent()):
+            runs["fla"] = partial(fla, **races.for_fla(x))
+        elif kernel == "step" and stock and stock.conv:
+            runs["stock"] = partial(races.separate_kernels, stock, stock.packed, **x)
+        elif theirs := getattr(stock, kernel, None):
+            runs["stock"] = partial(theirs, **x)
         found[kernel] = {n: round(us, 1) for n, us in timing.python_microseconds(runs).items()}
     return found

@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-import gdn_decode
 from gdn_decode import reference
 from gdn_decode.launch import INTERPRETED
 
 from .inputs import Inputs, Layer, in_float64
+from .operations import FEW_ROWS, OPERATIONS, Arguments, applies
 
-_VLLM_NAMES = ("initial_state", "ssm_state_indices")
+_PER_ROW = {
+    *("mixed_qkv", "a", "b", "z", "out", "indices", "ssm_state_indices"),
+    *("query", "key", "value", "g", "beta"),
+}
 _LAYERS = (
     Layer(16, 32),
     Layer(16, 32, state_dtype=torch.bfloat16),
@@ -38,16 +40,22 @@ class Error:
 
 
 @dataclass(frozen=True)
-class Result:
-    kernel: str
-    layer: Layer
-    batch: int
+class Outcome:
     output: Error
     state: Error
+    first_rows: tuple[Tensor, Tensor]  # the outputs and states of the first FEW_ROWS
 
     @property
     def passed(self) -> bool:
         return self.output.passed and self.state.passed
+
+
+@dataclass(frozen=True)
+class Result:
+    kernel: str
+    layer: Layer
+    batch: int
+    outcome: Outcome
 
 
 def error_limit(dtype: torch.dtype) -> float:
@@ -63,65 +71,83 @@ def worst_head_error(got: Tensor, exact: Tensor, head_dims: int, extra: float = 
     return Error((difference / size).max().item(), error_limit(got.dtype) + extra)
 
 
-def _one_call(
-    name: str, build: Callable[[Inputs, int], dict[str, Any]], layer: Layer, batch: int, device: str
-) -> tuple[Error, Error]:
-    ours = build(Inputs(layer, device), batch)
-    state, indices = ("state", "indices") if "state" in ours else _VLLM_NAMES
-    ours[indices][1:2] = 0  # a padded row
+def _first(rows: int | None, x: Arguments) -> Arguments:
+    if "cu_seqlens" in x:
+        return x | {"cu_seqlens": x["cu_seqlens"][: rows and rows + 1]}
+    names = _PER_ROW | ({"initial_state"} if "query" in x else set())
+    return x | {name: x[name][:rows] for name in names if x.get(name) is not None}
+
+
+def _one_call(kernel: str, inputs: Inputs, batch: int, rows: int | None) -> Outcome:
+    operation = OPERATIONS[kernel]
+    ours = _first(rows, operation.arguments(inputs, batch))
+    indices = ours.get("indices", ours.get("ssm_state_indices"))
+    if indices is not None:
+        indices[1:2] = 0  # a padded row
     exact = in_float64(ours)
-    outputs = [getattr(m, name)(**x) for m, x in ((gdn_decode, ours), (reference, exact))]
-    out, exact_out = (x[0] if isinstance(x, tuple) else x for x in outputs)
-    # The output is a small sum of large terms, which magnifies the arithmetic's own error.
-    return worst_head_error(out, exact_out, 1, 4e-6), worst_head_error(ours[state], exact[state], 2)
-
-
-def _cycle(half_reads: bool, layer: Layer, batch: int, device: str) -> tuple[Error, Error]:
-    """A whole cycle and two more steps, then a flush, against plain steps."""
-    inputs, ring_length = Inputs(layer, device), 3 if INTERPRETED else 16
-    fixed = inputs.weights_and_state(batch)
-    exact = in_float64(fixed)
-    pool, indices = (fixed.pop(name) for name in _VLLM_NAMES)
-    decoder = gdn_decode.ReplayDecoder(
-        pool, layer.H, dtype=layer.dtype, ring_length=ring_length, half_reads=half_reads
+    results = (operation(**ours), ours), (getattr(reference, operation.name)(**exact), exact)
+    (out, state), (exact_out, exact_state) = (
+        result if isinstance(result, tuple) else (result, x["state"]) for result, x in results
     )
+    states = state[:FEW_ROWS] if indices is None else state[indices[:FEW_ROWS]]
+    return Outcome(
+        # The output is a small sum of large terms, which magnifies the arithmetic's own error.
+        worst_head_error(out, exact_out, 1, 4e-6),
+        worst_head_error(state, exact_state, 2),
+        (out[:FEW_ROWS], states),
+    )
+
+
+def _cycle(kernel: str, inputs: Inputs, batch: int, rows: int | None) -> Outcome:
+    """Against plain steps. Each row flushes at a step of its own, and all do at the last."""
+    length, half_reads = 3 if INTERPRETED else 16, kernel == "replay, half reads"
+    fixed = _first(rows, inputs.weights_and_state(batch))
+    rings, exact = inputs.rings(batch, length), in_float64(fixed)
+    pool, indices = fixed["initial_state"], fixed["ssm_state_indices"]
+    due = length - 1 - torch.arange(len(indices), device=pool.device).int() % (length - 1)
     outputs, exact_outputs = [], []
-    for _ in range(ring_length + 2):
-        token = inputs.token(batch)
+    for step in range(length + 2):
+        token = _first(rows, inputs.token(batch))
         plain_step = reference.fused_recurrent_gated_delta_rule_packed_decode
         exact_outputs.append(plain_step(**exact, **in_float64(token))[0])
-        outputs.append(decoder.step(**fixed, **token, indices=indices))
+        plan = {
+            "write_pos": torch.where(step > due, step - due - 1, step),
+            "is_flush": ((due == step) | (step > length)).char(),
+        }
+        outputs.append(OPERATIONS[kernel](**fixed | token | rings | plan, half_reads=half_reads)[0])
+    out = torch.cat(outputs, dim=1)
     extra = HALF_READS_ERROR if half_reads else RING_ERROR
-    stored = error_limit(pool.dtype)  # once more, by the flush in between
-    return (
-        worst_head_error(torch.cat(outputs), torch.cat(exact_outputs), 1, extra + stored),
-        worst_head_error(decoder.flush(), exact["initial_state"], 2, extra + stored),
+    extra += error_limit(pool.dtype)  # once more, by the flush in between
+    return Outcome(
+        worst_head_error(out, torch.cat(exact_outputs, dim=1), 1, extra),
+        worst_head_error(pool, exact["initial_state"], 2, extra),
+        (out[:FEW_ROWS], pool[indices[:FEW_ROWS]]),
     )
 
 
-_KERNELS = {
-    "packed": partial(_one_call, "fused_recurrent_gated_delta_rule_packed_decode", Inputs.packed),
-    "step": partial(_one_call, "decode_step", Inputs.step),
-    "tokens": partial(
-        _one_call,
-        "fused_sigmoid_gating_delta_rule_update",
-        lambda inputs, batch: inputs.tokens([3 - row % 3 for row in range(batch)], 3),
-    ),
-    "replay": partial(_cycle, False),
-    "half reads": partial(_cycle, True),
-}
+def run(kernel: str, layer: Layer, batch: int, device: str, rows: int | None = None) -> Outcome:
+    """With `rows`, only the first ones of that same batch run."""
+    method = _cycle if kernel.startswith("replay") else _one_call
+    return method(kernel, Inputs(layer, device), batch, rows)
 
 
 def _result(kernel: str, layer: Layer, batch: int, device: str) -> Result:
-    return Result(kernel, layer, batch, *_KERNELS[kernel](layer, batch, device))
+    return Result(kernel, layer, batch, run(kernel, layer, batch, device))
 
 
 def cases(device: str) -> list[Callable[[], Result]]:
     batches = (2,) if INTERPRETED else (1, 67)  # on a GPU, both ends of each shape's schedules
     return [
         partial(_result, kernel, layer, batch, device)
-        for kernel in _KERNELS
+        for kernel in (
+            "packed",
+            "step, norm",
+            "tokens",
+            "replay",
+            "replay, half reads",
+            "recurrent",
+        )
         for layer in (_FEW_LAYERS if INTERPRETED else _LAYERS)
         for batch in batches
-        if kernel != "half reads" or layer.allows_half_reads
+        if applies(kernel, layer)
     ]

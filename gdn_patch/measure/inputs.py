@@ -12,6 +12,8 @@ from torch import Tensor
 from gdn_decode.layout import Shape
 from gdn_decode.replay import HALF_READS_NEEDS
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 _PAGE_PADDING = 1024  # elements of each slot's page that are not recurrent state
 
 
@@ -48,7 +50,7 @@ class Layer:
 
 
 def short_name(dtype: torch.dtype) -> str:
-    return {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
+    return next(name for name in DTYPES if DTYPES[name] == dtype)
 
 
 class Inputs:
@@ -133,6 +135,22 @@ class Inputs:
             "ssm_state_indices": x["ssm_state_indices"].view(len(lengths), width),
             "cu_seqlens": torch.tensor(starts, dtype=torch.int32, device=self.device),
             "num_accepted_tokens": self.uniform(len(lengths), 0, width - 0.01).int() + 1,
+        }
+
+    def recurrent(self, batch: int, length: int = 1) -> dict[str, Any]:
+        """As transformers passes them: q, k and v are views of the conv's output, [B, D, T]."""
+        H, HV, K, V = self.layer.H, self.layer.HV, self.layer.K, self.layer.V
+        rows = self.normal(batch, self.layer.qkv_width, length).mT
+        q, k, v = rows.split([H * K, H * K, HV * V], dim=-1)
+        return {
+            "query": q.unflatten(2, (H, K)),
+            "key": k.unflatten(2, (H, K)),
+            "value": v.unflatten(2, (HV, V)),
+            "g": -0.1 * self.normal(batch, length, HV, dtype=torch.float32).abs(),
+            "beta": self.normal(batch, length, HV).sigmoid(),
+            "initial_state": self.normal(batch, HV, K, V, dtype=torch.float32),
+            "output_final_state": True,
+            "use_qk_l2norm_in_kernel": True,
         }
 
 

@@ -1,4 +1,4 @@
-"""The installed vLLM's own kernels, whether or not it is patched."""
+"""The kernels that ours replace: an installed host's, patched or not, and FLA's."""
 
 import importlib
 import importlib.metadata
@@ -11,6 +11,7 @@ import torch
 
 from ..errors import PatchError
 from ..hosts import rebind, vllm
+from ..hosts.table import Host
 from ..hosts.vllm import VLLM
 from ..install import locate
 from ..install.verdict import judge
@@ -20,7 +21,7 @@ class Stock:
     """A kernel that this release lacks is None."""
 
     def __init__(self, installed: locate.Installed, other: Path | None = None):
-        self.name = str(installed)
+        self.name, self.host, self.version = str(installed), installed.host, installed.version
         self.modules = judge(installed).row.modules
         self.packed = self._function("fla", vllm.PACKED)
         self.conv = self._function("conv", vllm.CONV)
@@ -40,7 +41,7 @@ class Stock:
         except (ImportError, AttributeError) as error:
             raise PatchError(
                 f"Cannot load {name} from {self.name} ({error}). Mend that install, or run "
-                "`bench` in an environment without it."
+                "this in an environment without it."
             ) from error
 
     @cached_property
@@ -68,7 +69,16 @@ class Stock:
         return f"{VLLM.title} {found[0].version}", rebind.stock_of(getattr(module, vllm.PACKED))
 
 
-def installed_stock(other: Path | None = None) -> Stock | None:
-    environment = locate.this_process(VLLM)
+def fla_recurrent() -> Any:
+    """flash-linear-attention's kernel, which transformers uses where it is installed."""
+    if not importlib.util.find_spec("fla"):
+        return None
+    return importlib.import_module("fla.ops.gated_delta_rule").fused_recurrent_gated_delta_rule
+
+
+def installed_stock(host: Host = VLLM, other: Path | None = None) -> Stock | None:
+    if other and host is not VLLM:
+        raise PatchError("--beside compares releases of vLLM. Leave out --beside or --host.")
+    environment = locate.this_process(host)
     installed = environment.require_host() if other else environment.find_host()
     return Stock(installed, other) if installed else None

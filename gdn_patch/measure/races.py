@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,14 @@ import torch
 import gdn_decode
 
 from .inputs import Inputs, Layer
-from .peers import Stock
+from .operations import Arguments
+from .peers import Stock, fla_recurrent
 from .timing import Race
 
 RING_LENGTH = 16
+DRAFT_LENGTH = 4
+ROOM = 384 << 20  # bytes of state that a contestant goes through, over all its layers
 
-Arguments = dict[str, Any]
 Contestants = Mapping[str, Any]  # a function, or None where it does not exist
 
 _ours_packed = gdn_decode.fused_recurrent_gated_delta_rule_packed_decode
@@ -23,9 +26,9 @@ _ours_replay = gdn_decode.fused_recurrent_gated_delta_rule_replayssm
 _ours_tokens = gdn_decode.fused_sigmoid_gating_delta_rule_update
 
 
-def _layer_count(state_bytes: int) -> int:
+def _layer_count(state_bytes: int, room: int) -> int:
     """Enough that the graph's own launch hardly counts."""
-    return min(max((384 << 20) // state_bytes, 2), 128)
+    return min(max(room // state_bytes, 2), 128)
 
 
 def _over(layers: list[Arguments], contestants: Contestants) -> dict[str, Callable[[], object]]:
@@ -36,24 +39,31 @@ def _over(layers: list[Arguments], contestants: Contestants) -> dict[str, Callab
     return {name: partial(run, function) for name, function in contestants.items() if function}
 
 
-def packed(layer: Layer, batch: int, stock: Stock | None) -> Race:
+def packed(layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM) -> Race:
     size = batch * layer.state_bytes
     inputs = Inputs(layer, "cuda")
     token = inputs.token(batch)
-    layers = [token | inputs.weights_and_state(batch) for _ in range(_layer_count(size))]
-    buffers = inputs.normal(len(layers), 2, size // 4, dtype=torch.float32)
+    layers = [token | inputs.weights_and_state(batch) for _ in range(_layer_count(size, room))]
     contestants = {
         "ours": _ours_packed,
         "prefetch": partial(_ours_packed, prefetch_state=True),
         "stock": stock and stock.packed,
         "other": stock and stock.other_packed,
     }
+    return Race(_over(layers, contestants), len(layers))
+
+
+def packed_and_copies(layer: Layer, batch: int, stock: Stock | None) -> Race:
+    race = packed(layer, batch, stock)
+    buffers = Inputs(layer, "cuda").normal(
+        race.layers, 2, batch * layer.state_bytes // 4, dtype=torch.float32
+    )
     # A large memcpy can be slower than an elementwise kernel: the faster is the yardstick.
     copies = {
         "memcpy": lambda: [target.copy_(source) for source, target in buffers],
         "copy": lambda: [torch.neg(source, out=target) for source, target in buffers],
     }
-    return Race(_over(layers, contestants) | copies, len(layers))
+    return race._replace(contestants={**race.contestants, **copies})
 
 
 def _stock_norm(stock: Any, out: torch.Tensor, z: torch.Tensor, weight: torch.Tensor) -> None:
@@ -72,8 +82,16 @@ def separate_kernels(stock: Stock, recurrence: Callable[..., object], **x: Any) 
         _stock_norm(stock, x["out"], x["z"], x["norm_weight"])
 
 
-def core(layer: Layer, batch: int, stock: Stock | None) -> Race:
-    """Conv, recurrence and norm between a layer's two projections, which run alone as well."""
+def core(
+    layer: Layer, batch: int, stock: Stock | None, *, norm: bool | None = None, room: int = ROOM
+) -> Race:
+    """Conv, recurrence and norm between a layer's two projections, which run alone as well.
+
+    By default the norm is left out where the host leaves it to torch.compile.
+    """
+    if stock and (not stock.conv or (norm and not stock.norm)):
+        stock = None
+    norm = bool(not stock or stock.norm) if norm is None else norm
     inputs = Inputs(layer, "cuda")
     values = layer.HV * layer.V
     hidden, projected = inputs.normal(2, batch, layer.hidden)
@@ -81,7 +99,7 @@ def core(layer: Layer, batch: int, stock: Stock | None) -> Race:
     out = inputs.normal(batch, 1, layer.HV, layer.V)
     qkv, z = qkvz.split([layer.qkv_width, values], dim=1)
     shared = {"mixed_qkv": qkv, "z": z.unflatten(1, (layer.HV, layer.V)), "out": out}
-    if stock and not stock.norm:  # older releases leave the norm to torch.compile
+    if not norm:
         shared |= {"z": None, "norm_weight": None}
     size = batch * layer.state_bytes + 2 * layer.hidden * (layer.qkv_width + 2 * values)
     layers = [
@@ -91,7 +109,7 @@ def core(layer: Layer, batch: int, stock: Stock | None) -> Race:
             "into": inputs.normal(qkvz.shape[1], layer.hidden) * layer.hidden**-0.5,
             "back": inputs.normal(layer.hidden, values),
         }
-        for _ in range(min(max((3 << 29) // size, 2), 32))
+        for _ in range(min(max(4 * room // size, 2), 32))
     ]
 
     def between_projections(function: Callable[..., object]) -> Callable[..., object]:
@@ -109,7 +127,7 @@ def core(layer: Layer, batch: int, stock: Stock | None) -> Race:
 
     cores: dict[str, Callable[..., object]] = {"fused": gdn_decode.decode_step}
     if stock:
-        if stock.norm:
+        if norm:
             cores["fused+norm"] = fused_without_norm
         recurrences = {
             "separate": partial(_ours_packed, prefetch_state=True),
@@ -121,11 +139,13 @@ def core(layer: Layer, batch: int, stock: Stock | None) -> Race:
     return Race(_over(layers, {n: between_projections(f) for n, f in cores.items()}), len(layers))
 
 
-def replay(layer: Layer, batch: int, stock: Stock | None, *, spread: bool = False) -> Race:
+def replay(
+    layer: Layer, batch: int, stock: Stock | None, *, spread: bool = False, room: int = ROOM
+) -> Race:
     """Whole cycles, with all rows at one position or spread over all of them."""
     inputs = Inputs(layer, "cuda")
     token = inputs.token(batch)
-    count = _layer_count(batch * layer.state_bytes)
+    count = _layer_count(batch * layer.state_bytes, room)
     position = torch.zeros(batch, dtype=torch.int32, device="cuda")
     flush = torch.zeros(batch, dtype=torch.int8, device="cuda")
     offsets = torch.arange(batch, device="cuda") * (7 if spread else 0)
@@ -152,13 +172,15 @@ def replay(layer: Layer, batch: int, stock: Stock | None, *, spread: bool = Fals
     return Race(runs, count, advance, RING_LENGTH)
 
 
-def tokens(layer: Layer, batch: int, stock: Stock | None, *, length: int = 4) -> Race:
+def tokens(
+    layer: Layer, batch: int, stock: Stock | None, *, length: int = DRAFT_LENGTH, room: int = ROOM
+) -> Race:
     """Stock gets the dense q, k and v that its caller makes; those copies are not timed."""
     inputs = Inputs(layer, "cuda")
     shared = inputs.tokens([length] * batch, length)
     layers = [
         shared | {"initial_state": inputs.weights_and_state(batch * length)["initial_state"]}
-        for _ in range(_layer_count(batch * length * layer.state_bytes))
+        for _ in range(_layer_count(batch * length * layer.state_bytes, room))
     ]
     dense = {name: shared[name].contiguous() for name in ("q", "k", "v", "a", "b")}
     runs = _over(layers, {"ours": _ours_tokens})
@@ -187,3 +209,17 @@ def tokens(layer: Layer, batch: int, stock: Stock | None, *, length: int = 4) ->
             layers, {"ours+norm": ours_and_norm, "cuda": partial(cuda, stock.cuda_tokens)}
         )
     return Race(runs, len(layers))
+
+
+def for_fla(arguments: Arguments) -> Arguments:
+    x = dict(arguments)
+    return {name[0]: x.pop(name).contiguous() for name in ("query", "key", "value")} | x
+
+
+def recurrent(layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM) -> Race:
+    """FLA gets dense q, k and v; the copies that it would make first are not timed."""
+    inputs = Inputs(replace(layer, state_dtype=torch.float32), "cuda")
+    count = _layer_count(batch * inputs.layer.state_bytes, room)
+    layers = [inputs.recurrent(batch) for _ in range(count)]
+    runs = _over(layers, {"ours": gdn_decode.fused_recurrent_gated_delta_rule})
+    return Race(runs | _over([for_fla(x) for x in layers], {"fla": fla_recurrent()}), count)

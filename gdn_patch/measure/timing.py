@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 _REPLAYS = 15
-_FLUSH_BYTES = 256 << 20  # several times any L2 cache
+FLUSH_BYTES = 256 << 20  # several times any L2 cache
 
 
 class Race(NamedTuple):
@@ -21,23 +21,24 @@ class Race(NamedTuple):
 def graph_microseconds(race: Race) -> dict[str, float]:
     """Each one's time per layer in a CUDA graph: the median, over cycles, of a cycle's mean.
 
-    Replays take turns, each on a flushed L2 cache.
+    Replays take turns, each on a flushed L2 cache. The time of a contestant "overhead" is taken
+    off the others'.
     """
-    graphs = {}
+    graphs, pool = {}, torch.cuda.graph_pool_handle()
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for name, run in race.contestants.items():
             run()  # compiles
             graphs[name] = graph = torch.cuda.CUDAGraph()
-            graph.capture_begin()  # torch.cuda.graph() would empty the allocator's cache each time
+            graph.capture_begin(pool)  # torch.cuda.graph() would empty the allocator's cache
             try:
                 run()
             finally:
                 graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
 
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
     cycles = 1 + max(_REPLAYS // race.cycle, 3)  # the first warms up
     for _ in range(cycles * race.cycle):
@@ -55,7 +56,8 @@ def graph_microseconds(race: Race) -> dict[str, float]:
         milliseconds = torch.tensor([start.elapsed_time(end) for start, end in pairs])
         means = milliseconds.view(cycles, race.cycle)[1:].mean(dim=1)
         times[name] = 1e3 * means.median().item() / race.layers
-    return times
+    overhead = times.pop("overhead", 0)
+    return {name: max(time - overhead, 1e-3) for name, time in times.items()}
 
 
 def python_microseconds(contestants: Mapping[str, Callable[[], object]]) -> dict[str, float]:

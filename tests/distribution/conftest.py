@@ -22,3 +22,10 @@ def wheel(source_copy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     run(sys.executable, "-m", "uv", "build", "--wheel", "--out-dir", folder, source_copy)
     return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="session")
+def staged(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub") / "staged"
+    run(sys.executable, ROOT / "scripts/stage_hub.py", folder)
+    return folder

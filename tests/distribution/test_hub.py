@@ -14,13 +14,6 @@ REPO = "someone/gdn-decode"
 STAGE = ROOT / "scripts/stage_hub.py"
 
 
-@pytest.fixture(scope="module")
-def staged(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hub") / "staged"
-    run(sys.executable, STAGE, folder)
-    return folder
-
-
 @pytest.fixture
 def hub(staged, tmp_path):
     """The variables that point a client at it."""

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import gdn_decode
 from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
-from gdn_decode import reference, schedule
-from gdn_decode.layout import Shape
+from gdn_decode import reference
 from gdn_patch.hosts.vllm import PACKED_DECODE
 from gdn_patch.measure.inputs import Inputs, Layer, in_float64
 from support.numerics import (
@@ -24,7 +23,7 @@ from support.numerics import (
     assert_close,
     assert_packed_is_right,
     cloned,
-    only_schedule,
+    ladder_on,
     same_bits,
     shifted,
     slots,
@@ -86,22 +85,17 @@ def test_any_shape_and_padding(H, ratio, K, V, state_dtype, indices, first_slot,
     "layer", [Layer(1, 2), Layer(1, 1, state_dtype=BF16), Layer(1, 1, 72, 80)], ids=str
 )
 def test_every_gpus_schedules_give_the_same_right_bits(layer, arch):
-    shape = Shape(layer.H, layer.HV, layer.K, layer.V, layer.state_dtype)
-    ladder = schedule.packed_ladder(shape, schedule.Gpu("cuda", arch, 32), False)
-    assert len({rung.warps for _, rung in ladder}) == 1
-    results = []
-    for _, rung in ladder:
+    ladder, results = ladder_on(arch, "packed", layer), []
+    assert len({rung.family for rung in ladder}) == 1
+    for rung in ladder:
         results.append(x := inputs(layer, 1))
-        with only_schedule(gdn_decode.packed, rung):
+        with gdn_decode.packed.launcher.held_to(rung):
             assert_packed_is_right(x)
         assert all(same_bits(x[name], results[0][name]) for name in ("out", "initial_state"))
 
 
 def test_the_gb10_gets_one_program_per_head():
-    ladder = schedule.packed_ladder(
-        Shape(16, 16, 128, 128, FP32), schedule.Gpu("cuda", 121, 32), False
-    )
-    assert [rung[:3] for _, rung in ladder] == [(32, 4, 4)]
+    assert [rung[:3] for rung in ladder_on(121, "packed", Layer(16, 16))] == [(32, 4, 4)]
 
 
 @pytest.mark.parametrize("padding", [(0, -1), (6, 2**31 - 1)], ids=["below", "past the pool"])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gdn_decode
-from gdn_decode import UnsupportedError, reference, schedule
+from gdn_decode import UnsupportedError, reference
 from gdn_decode import fused_recurrent_gated_delta_rule_replayssm as replay
 from gdn_patch.measure.inputs import Inputs, Layer, in_float64
 from support.numerics import (
@@ -21,7 +21,7 @@ from support.numerics import (
     assert_close,
     assert_pool_is_right,
     cloned,
-    only_schedule,
+    ladder_on,
     same_bits,
     shifted,
     slots,
@@ -139,9 +139,9 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize(("state_dtype", "half"), [(FP32, False), (FP32, True), (BF16, False)])
 def test_the_h100s_schedules_give_the_same_right_bits(state_dtype, half):
     layer, results = replace(QWEN, state_dtype=state_dtype), []
-    for _, rung in schedule.replay_ladder(layer.shape, schedule.Gpu("cuda", 90, 32), half):
+    for rung in ladder_on(90, "replay, half reads" if half else "replay", layer):
         results.append(x := inputs(layer, PATHS, half_reads=half))
-        with only_schedule(gdn_decode.replay, rung):
+        with gdn_decode.replay.launcher.held_to(rung):
             assert_replay_is_right(x)
         # The interpreter's matrix products take their order of summation from their size.
         assert not ON_GPU or all(same_bits(x[name], results[0][name]) for name in WRITTEN)
@@ -152,7 +152,7 @@ def test_the_h100s_schedules_give_the_same_right_bits(state_dtype, half):
 def test_each_row_gets_its_turn_however_many_flush(every, half_reads):
     rows = [PATHS[row % 4] if row % every == 0 else (1 + row % 14, False) for row in range(35)]
     x = inputs(QWEN if ON_GPU else Layer(1, 1, 128, 32), rows, half_reads=half_reads)
-    with only_schedule(gdn_decode.replay, schedule.Schedule(16, 2, 4, spare=3)):
+    with gdn_decode.replay.launcher.held_to(gdn_decode.tuning.Schedule(16, 2, 4, spare=3)):
         assert_replay_is_right(x)
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gdn_decode
-from gdn_decode import UnsupportedError, reference, schedule
+from gdn_decode import UnsupportedError, reference
 from gdn_decode import fused_sigmoid_gating_delta_rule_update as update
 from gdn_patch.hosts.vllm import MIXED_BATCHES
 from gdn_patch.measure.inputs import Inputs, Layer, in_float64
@@ -24,7 +23,7 @@ from support.numerics import (
     assert_close,
     assert_pool_is_right,
     cloned,
-    only_schedule,
+    ladder_on,
     same_bits,
     shifted,
     slots,
@@ -157,10 +156,9 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize("state_dtype", [FP32, BF16])
 def test_the_h100s_schedules_give_the_same_right_bits(state_dtype):
     layer, results = Layer(1, 1, state_dtype=state_dtype), []
-    ladder = partial(schedule.tokens_ladder, layer.shape, schedule.Gpu("cuda", 90, 32))
-    for _, rung in ladder(False) + ladder(True):
+    for rung in ladder_on(90, "tokens", layer) + ladder_on(90, "tokens, single", layer):
         x = inputs(layer, [2, 0], 2)
-        with only_schedule(gdn_decode.tokens, rung):
+        with gdn_decode.tokens.launcher.held_to(rung):
             results.append((assert_update_is_right(x), x["initial_state"]))
         assert all(map(same_bits, results[0], results[-1]))
 

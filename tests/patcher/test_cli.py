@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+import gdn_decode
 from gdn_patch import display
 from gdn_patch.measure import check
 from support.envs import NO_GPU, ROOT, run
@@ -76,7 +77,8 @@ def test_a_python_that_is_none(python):
 
 def test_an_unknown_host():
     assert (
-        "Choose from: vllm" in run(sys.executable, SCRIPT, "apply", "--host", "x", expect=1).output
+        "Choose from: vllm, sglang"
+        in run(sys.executable, SCRIPT, "apply", "--host", "x", expect=1).output
     )
 
 
@@ -99,11 +101,11 @@ def test_check_catches_a_slightly_wrong_kernel(monkeypatch, factor):
     name = "fused_recurrent_gated_delta_rule_packed_decode"
 
     def wrong(**arguments):
-        out, state = getattr(check.gdn_decode.reference, name)(**arguments)
+        out, state = getattr(gdn_decode.reference, name)(**arguments)
         return out, state.mul_(factor)
 
-    monkeypatch.setattr(check.gdn_decode, name, wrong)
-    assert not check.cases("cpu")[0]().passed
+    monkeypatch.setattr(gdn_decode, name, wrong)
+    assert not check.cases("cpu")[0]().outcome.passed
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
@@ -117,5 +119,5 @@ def test_bench_prints_json_that_the_table_can_show(capsys):
     report = json.loads(run(sys.executable, SCRIPT, "bench", *options, "--json").stdout)
     fits, too_large = report["cells"][:2]
     assert 0.5 < fits["us"]["ours"] / fits["us"]["copy"] < 10 and not too_large["us"]
-    display.benched(report)
+    display.benched(report, "vLLM")
     assert "no memory" in capsys.readouterr().out

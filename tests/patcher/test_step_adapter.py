@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from gdn_decode import reference
-from gdn_patch.hosts import serving, vllm, vllm_step
+from gdn_decode.tuning import always
+from gdn_patch.hosts import routing, vllm, vllm_step
 from gdn_patch.measure.inputs import Inputs, Layer, in_float64
 from support.numerics import DEVICE, assert_close
 
@@ -37,7 +38,7 @@ class Host:
         model = SimpleNamespace(get_input_quant_key=str, kFp8StaticTensorSym="fp8")
         setattr(model, vllm.NORM_AND_QUANT, norm)
         monkeypatch.setitem(sys.modules, ROW.modules["model"], model)
-        monkeypatch.setattr(vllm_step, "measured", lambda *_: True)
+        monkeypatch.setattr(vllm_step, "ours_runs", lambda *_: always(True))
         self.decode = vllm_step.fused(
             {"get_forward_context": self.context}, ROW, True, lambda *_: self.ran.append("separate")
         )
@@ -58,7 +59,7 @@ class Host:
 @pytest.fixture
 def host(monkeypatch, caplog):
     caplog.set_level(logging.INFO)
-    serving.say_once.cache_clear()
+    routing.say_once.cache_clear()
     return Host(monkeypatch)
 
 
@@ -101,7 +102,7 @@ def test_where_all_stays_separate(host, monkeypatch, caplog, said):
         host = Host(monkeypatch, width=5)
     host.layer.use_replayssm = said == "use-replayssm"
     host.layer.activation = "relu" if said == "relu" else "silu"
-    monkeypatch.setattr(vllm_step, "measured", lambda *_: said != "not measured")
+    monkeypatch.setattr(vllm_step, "ours_runs", lambda *_: always(said != "not measured"))
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1" if said == "INVARIANT" else "0")
     assert host.step(1) == host.step(1) == ["separate", "norm"]
     assert "keeps conv, recurrence and norm separate" in caplog.text and said in caplog.text

@@ -5,18 +5,14 @@ import re
 import subprocess
 import sys
 import tempfile
-from types import SimpleNamespace
-from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-import gdn_decode
-from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
-from gdn_decode import fused_recurrent_gated_delta_rule_replayssm as replay
 from gdn_decode.schedule import Gpu
-from gdn_patch.measure.inputs import Inputs, Layer
+from gdn_patch.measure.inputs import Layer
+from gdn_patch.measure.operations import OPERATIONS, applies
+from gdn_patch.tune.compile_ahead import compile_kernel, pretend_to_have
 
 LAYERS = [Layer(), Layer(2, 6, state_dtype=torch.bfloat16), Layer(1, 2, 96, 192, torch.float16)]
 
@@ -29,18 +25,6 @@ def spilled_bytes(kernel):
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
-
-
-def calls(layer):
-    """(operation, function, arguments)"""
-    inputs = Inputs(layer, "cpu")
-    for promise in ({}, {"prefetch_state": True}):
-        yield "packed", packed, inputs.packed(2) | promise
-    yield "step", gdn_decode.decode_step, inputs.step(2)
-    yield "step", gdn_decode.decode_step, inputs.step(2) | {"z": None, "norm_weight": None}
-    yield "tokens", gdn_decode.fused_sigmoid_gating_delta_rule_update, inputs.tokens([2], 2)
-    for half_reads in {False, layer.allows_half_reads}:
-        yield "replay", replay, inputs.replay(2) | {"half_reads": half_reads}
 
 
 def facts(kernel, launch):
@@ -59,23 +43,12 @@ def facts(kernel, launch):
 
 def main(backend, arch):
     gpu = Gpu(backend, int(arch) if arch.isdigit() else arch, 64 if backend == "hip" else 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget(*gpu),
-        )
-    )
+    pretend_to_have(gpu)
     for layer in LAYERS:
-        for operation, function, arguments in calls(layer):
-            module = getattr(gdn_decode, operation)
-            with mock.patch.object(module, "launcher") as recorder:
-                function(**arguments)
-            tensors, floats, options = recorder.call_args.args
-            about = {"layer": str(layer), "promised": "prefetch_state" in arguments}
-            for launch in module.launcher.plan(gpu, *tensors, *options).ladder:
-                kernel = module.launcher.compile(launch, tensors, floats)
-                print(json.dumps(facts(kernel, launch) | about | {"qwen": layer.K == 128}))
+        for name in (name for name in OPERATIONS if applies(name, layer)):
+            about = {"layer": str(layer), "promised": "prefetch" in name, "qwen": layer.K == 128}
+            for launch, kernel in compile_kernel(name, layer, gpu):
+                print(json.dumps(facts(kernel, launch) | about))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Throwaway Python environments that hold the real sources of a vLLM release."""
+"""Throwaway Python environments that hold the real sources of a host's release."""
 
 import functools
 import json
@@ -19,6 +19,13 @@ from scripts.host_sources import fetch
 
 ROOT = Path(__file__).parents[2]
 NO_GPU = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+NO_TUNING = str(ROOT / "tests/support/no_tuning.json")
+PLUGIN_LOADERS = {
+    "vllm": ["vllm/envs.py", "vllm/plugins/__init__.py"],
+    "sglang": [
+        f"sglang/srt/{n}.py" for n in ("environ", "plugins/__init__", "plugins/hook_registry")
+    ],
+}
 
 
 def our_path():
@@ -29,8 +36,9 @@ def our_path():
 
 
 def neutral_environ():
-    ours = ("VLLM_", "GDN_DECODE_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
-    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    ours = ("VLLM_", "SGLANG_", "GDN_DECODE_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    return kept | {"GDN_DECODE_TUNING": NO_TUNING}
 
 
 def run(*command, expect=0, cwd=None, **variables):
@@ -65,25 +73,27 @@ def edit(path, old, new):
 
 
 class Env:
-    """Has no package but vLLM, and of vLLM only the modules that matter here."""
+    """Has no package but the host, and of the host only the modules that matter here."""
 
-    def __init__(self, folder, version):
+    def __init__(self, folder, version, host=VLLM):
         venv.create(folder, symlinks=True)
-        self.folder, self.python = folder, folder / "bin/python"
+        self.host, self.folder, self.python = host, folder, folder / "bin/python"
         self.site = next(folder.glob("lib/*/site-packages"))
-        self.package, self.private = self.site / "vllm", self.site / "_gdn_decode_vllm"
+        self.package, self.private = self.site / host.package, self.site / host.private_package
         if version:
             self.install(version)
 
     def install(self, version):
         """As pip would: the old version's files go, and files that it does not own stay."""
         self.uninstall()
-        release = fetch("vllm", version)
-        self.row = VLLM.row_for(Version(version).release) or VLLM.rows[0]
-        paths = {role: VLLM.source_path(Path("vllm"), m) for role, m in self.row.modules.items()}
-        self.fla, self.layer, self.conv = (self.site / paths[r] for r in ("fla", "layer", "conv"))
+        host, package = self.host, self.host.package
+        release = fetch(package, version)
+        self.row = host.row_for(Version(version).release) or host.rows[0]
+        paths = {role: host.source_path(Path(package), m) for role, m in self.row.modules.items()}
+        self.fla, self.layer = self.site / paths["fla"], self.site / paths["layer"]
+        self.conv = "conv" in paths and self.site / paths["conv"]
         names = [*paths.values(), *(paths["fla"].with_name(n) for n in ("__init__.py", "op.py"))]
-        names += ["vllm/envs.py", "vllm/plugins/__init__.py", f"vllm-{version}.dist-info/METADATA"]
+        names += [*PLUGIN_LOADERS[package], f"{package}-{version}.dist-info/METADATA"]
         for name in (name for name in names if (release / name).exists()):  # too old, perhaps
             (self.site / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(release / name, self.site / name)
@@ -94,7 +104,7 @@ class Env:
     def uninstall(self):
         for path in self.package.rglob("*.py"):
             path.unlink()
-        for info in self.site.glob("vllm-*.dist-info"):
+        for info in self.site.glob(f"{self.host.package}-*.dist-info"):
             shutil.rmtree(info)
 
     def relabel(self, version):
@@ -107,6 +117,7 @@ class Env:
 
     def cli(self, *arguments, root=ROOT, **options):
         script = root / "apply_kernel.py"
+        arguments += () if self.host is VLLM else ("--host", self.host.package)
         return run(sys.executable, script, *arguments, "--python", self.python, **options).output
 
     def status(self, expect=0, **variables):

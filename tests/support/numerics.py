@@ -1,13 +1,10 @@
 """Shared by the kernels' tests."""
 
-import contextlib
-from unittest import mock
-
 import torch
 
 from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
 from gdn_decode import reference
-from gdn_decode.schedule import always
+from gdn_decode.schedule import Gpu, ladder_for
 from gdn_patch.measure.check import worst_head_error
 from gdn_patch.measure.inputs import Layer, in_float64
 
@@ -62,14 +59,5 @@ def assert_packed_is_right(arguments, function=packed):
     assert_pool_is_right(state, exact_state, before)
 
 
-@contextlib.contextmanager
-def only_schedule(module, chosen):
-    """Hold one operation to a schedule, whatever the GPU."""
-    if not ON_GPU or torch.cuda.get_device_capability() < (9, 0):
-        chosen = chosen._replace(dependent_launch=False)
-    name = module.__name__.rpartition(".")[2] + "_ladder"
-    with (
-        mock.patch.object(module, name, lambda *_: always(chosen)),
-        mock.patch.object(module.launcher, "_ready", {}),
-    ):
-        yield
+def ladder_on(arch, kernel, layer):
+    return [rung for _, rung in ladder_for(kernel, layer.shape, Gpu("cuda", arch, 32))]

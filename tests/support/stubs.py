@@ -1,4 +1,4 @@
-"""Lets single modules of any vLLM release be imported, by standing in for all the others."""
+"""Lets single modules of any host's release be imported, by standing in for all the others."""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -51,7 +51,7 @@ class Finder:
     """Last on the list, so it is asked only for modules that are not on disk."""
 
     def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ("vllm", "transformers"):
+        if name.partition(".")[0] in ("vllm", "sglang", "transformers"):
             return ModuleSpec(name, self, is_package=True)
 
     def create_module(self, spec):

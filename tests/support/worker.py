@@ -1,4 +1,4 @@
-"""Runs in a host's environment: decodes some tokens through vLLM's layer, and says what ran."""
+"""Runs in a host's environment: decodes some tokens through its layer, and says what ran."""
 
 import importlib
 import inspect
@@ -59,7 +59,8 @@ def make_layer(module, state_dtype):
         A_log=torch.randn(HV),
         dt_bias=torch.randn(HV),
         **{"head_k_dim": K, "head_v_dim": V, "key_dim": H * K, "value_dim": HV * V, "tp_size": 1},
-        use_replayssm=False,
+        **{"num_k_heads": H, "num_v_heads": HV, "use_replayssm": False},
+        get_state_dtype=lambda: (torch.float32, state_dtype),
     )
     for name in (DECODE, "rearrange_mixed_qkv"):
         setattr(layer, name, partial(getattr(layer_class, name), layer))
@@ -99,6 +100,30 @@ def replay_a_cycle(module, layer, state):
         )[0]
 
 
+def replay_in_changing_batches(module, layer, state):
+    """Two cycles, in which a padded row comes and goes."""
+    rings = torch.zeros(3, HV, 4, V), torch.zeros(3, H, 4, K), torch.zeros(3, HV, 4)
+    for step, rows in enumerate([1, 2, 1, 2, 2, 1, 2, 1]):
+        position = torch.full((rows,), step % 4, dtype=torch.int32)
+        token = torch.randn(rows, D), *torch.randn(2, rows, HV), layer.A_log - 2, layer.dt_bias
+        plan = torch.tensor([1, 0])[:rows], position, (position == 3).char()
+        out = torch.zeros(rows, 1, HV, V)
+        yield getattr(module, REPLAY)(*token, 0.25, state, *rings, out, *plan, True)[0]
+
+
+def run_sglang(module):
+    """Slot 0 is live, and -1 is padding."""
+    torch.manual_seed(0)
+    state = torch.randn(3, HV, V, K)
+    out = vars(module.TritonGDNKernel)["packed_decode"](
+        *(None, torch.randn(3, D), *torch.randn(2, 3, HV)),
+        **{"A_log": torch.randn(HV), "dt_bias": torch.randn(HV), "scale": 0.25},
+        **{"ssm_states": state, "cache_indices": torch.tensor([2, 0, -1], dtype=torch.int32)},
+        **{"num_v_heads": HV, "head_v_dim": V},
+    )
+    return torch.cat([out.flatten(), state.flatten()]).tolist()
+
+
 def run(module, actions):
     state_dtype = torch.float64 if "float64 state" in actions else torch.float32
     layer, cache, engine = make_layer(module, state_dtype)
@@ -107,6 +132,8 @@ def run(module, actions):
         results += [decode(layer, engine), speculate(module, layer, cache[1])]
         if hasattr(module, REPLAY):
             results += replay_a_cycle(module, layer, cache[1])
+    if "changing batches" in actions:
+        results += replay_in_changing_batches(module, layer, cache[1])
     return torch.cat([t.flatten().float() for t in (*results, *cache)]).tolist()
 
 
@@ -125,12 +152,18 @@ def main(job):
     logging.basicConfig(level=logging.INFO)
 
     backend = sys.modules["backend"] = ModuleType("backend")  # out of tree, like ROCm's ATOM
-    backend_import = f"from {fla.rpartition('.')[0]} import {PACKED} as packed"
+    is_sglang = fla.startswith("sglang")
+    backend_import = (
+        f"from {fla if is_sglang else fla.rpartition('.')[0]} import {PACKED} as packed"
+    )
     if "backend first" in actions:
         exec(backend_import, vars(backend))
     if "layer first" in actions:
         importlib.import_module(job["modules"]["layer"])
-    importlib.import_module("vllm.plugins").load_general_plugins()
+    if is_sglang:
+        importlib.import_module("sglang.srt.plugins").load_plugins()
+    else:
+        importlib.import_module("vllm.plugins").load_general_plugins()
     if "patch" in actions:
         importlib.import_module("gdn_patch").patch()
     if "backend first" not in actions:
@@ -141,7 +174,7 @@ def main(job):
 
     mend_the_interpreter(sys.modules[fla])
     launched = record_launches()
-    values = run(layer, actions)
+    values = run_sglang(layer) if is_sglang else run(layer, actions)
     report = {
         "kernels": launched,
         "values": values,

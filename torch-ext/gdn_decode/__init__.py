@@ -1,9 +1,10 @@
 """Triton kernels for the decode step of Gated DeltaNet."""
 
-from . import reference
+from . import layers, reference
 from .decoder import ReplayDecoder
 from .layout import UnsupportedError
 from .packed import fused_recurrent_gated_delta_rule_packed_decode
+from .recurrent import fused_recurrent_gated_delta_rule
 from .replay import fused_recurrent_gated_delta_rule_replayssm
 from .step import decode_step
 from .tokens import fused_sigmoid_gating_delta_rule_update
@@ -12,8 +13,10 @@ __all__ = [
     "ReplayDecoder",
     "UnsupportedError",
     "decode_step",
+    "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gated_delta_rule_packed_decode",
     "fused_recurrent_gated_delta_rule_replayssm",
     "fused_sigmoid_gating_delta_rule_update",
+    "layers",
     "reference",
 ]

@@ -5,9 +5,10 @@ tensors' layouts and the options. They run once for each of those; later calls l
 compiled kernel and launch it.
 """
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from .layout import UnsupportedError
-from .schedule import INTERPRETER, Gpu, Schedule
+from .schedule import INTERPRETER, Gpu
+from .tuning import Ladder, Schedule, climb
 
 if TorchVersion(triton.__version__) < "3.6":
     raise ImportError(
@@ -36,6 +38,7 @@ _MAX_REMEMBERED = 8192
 _MISCOMPILED = re.compile(r"shl nuw[ a-z]*<2 x i32> %[\w.]+, <i32 (2[2-9]|3[01]),")
 
 Tensors = Sequence[Tensor | None]
+Call = tuple[Tensors, Sequence[float], Sequence[Any]]
 
 
 class Launch(NamedTuple):
@@ -50,12 +53,16 @@ class Plan(NamedTuple):
     ladder: Sequence[Launch]
 
 
+def plan_from(ladder: Ladder, heads: int, launch: Callable[[Schedule], Launch]) -> Plan:
+    return Plan(launch(climb(ladder, heads)), [launch(schedule) for _, schedule in ladder])
+
+
 def gpu_of(device: torch.device) -> Gpu:
     if INTERPRETED or device.type != "cuda":
         return INTERPRETER
     with torch.cuda.device(device):
         target = triton.runtime.driver.active.get_current_target()
-    return Gpu(target.backend, target.arch, target.warp_size)
+    return Gpu(target.backend, target.arch, target.warp_size, torch.cuda.get_device_name(device))
 
 
 @functools.cache
@@ -73,10 +80,13 @@ class Launcher:
     def __init__(self, kernel: Any, plan: Callable[..., Plan], on_cpu: Callable[..., object]):
         self.kernel, self.plan, self.on_cpu = kernel, plan, on_cpu
         self._ready: dict[Hashable, Callable[..., None]] = {}
+        self._held: Schedule | None = None
+        self._recorded: list[Call] | None = None
 
     def __call__(self, tensors: Tensors, floats: Sequence[float], options: Sequence[Any]) -> None:
         pointers = [t if t is None else t.data_ptr() for t in tensors]
         key = (
+            self._held,
             *options,
             *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors],
             *[p and p & 15 for p in pointers],
@@ -84,8 +94,10 @@ class Launcher:
         if (ready := self._ready.get(key)) is not None:
             return ready(*pointers, *floats)
 
+        if self._recorded is not None:
+            return self._recorded.append((tensors, floats, options))
         device = next(t.device for t in tensors if t is not None)
-        plan = self.plan(gpu_of(device), *tensors, *options)
+        plan = self.plan(gpu_of(device)._replace(held=self._held), *tensors, *options)
         if not plan.chosen.programs:
             return None
         if INTERPRETED:
@@ -99,6 +111,33 @@ class Launcher:
             self._ready.clear()
         self._ready[key] = ready
         return ready(*pointers, *floats)
+
+    @contextlib.contextmanager
+    def held_to(self, schedule: Schedule) -> Iterator[None]:
+        """For trying a schedule. It holds for all threads."""
+        self._held = schedule
+        try:
+            yield
+        finally:
+            self._held = None
+
+    def forget(self) -> None:
+        """Plan afresh, as after a change of table."""
+        self._ready.clear()
+
+    def compile_for(self, gpu: Gpu, call: Callable[[], object]) -> list[tuple[Launch, Any]]:
+        """Compile what `call`, on CPU tensors, would need on the GPU of Triton's active driver."""
+        recorded: list[Call] = []
+        self._recorded = recorded
+        try:
+            call()
+        finally:
+            self._recorded = None
+        return [
+            (launch, self.compile(launch, tensors, floats))
+            for tensors, floats, options in recorded
+            for launch in self.plan(gpu, *tensors, *options).ladder
+        ]
 
     def compile(self, launch: Launch, tensors: Tensors, floats: Sequence[float]) -> Any:
         schedule = launch.schedule

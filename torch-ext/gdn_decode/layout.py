@@ -69,18 +69,22 @@ def expect_no_overlap(name: str, tensor: Tensor) -> None:
         extent += stride * (size - 1)
 
 
-def check_state(name: str, state: Tensor, first_slot: int) -> tuple[int, int, int]:
-    """Return (HV, V, K) of a pool of states."""
-    if state.device.type not in ("cuda", "cpu"):
-        raise UnsupportedError(f"`{name}`: expected a CUDA, ROCm or CPU tensor, got {state.device}")
-    expect(name, state, dict.fromkeys(("slots", "HV", "V", "K")), state.device, dense_from=1)
-    expect_no_overlap(name, state)
-    _, HV, V, K = state.shape
+def check_heads(name: str, HV: int, V: int, K: int, device: torch.device) -> None:
+    if device.type not in ("cuda", "cpu"):
+        raise UnsupportedError(f"`{name}`: expected a CUDA, ROCm or CPU tensor, got {device}")
     if min(HV, V, K) < 1 or max(V, K) > MAX_HEAD_SIZE:
         raise UnsupportedError(
             f"`{name}`: expected at least one head, with V and K from 1 to {MAX_HEAD_SIZE}, "
             f"got HV={HV}, V={V}, K={K}"
         )
+
+
+def check_state(name: str, state: Tensor, first_slot: int) -> tuple[int, int, int]:
+    """Return (HV, V, K) of a pool of states."""
+    expect(name, state, dict.fromkeys(("slots", "HV", "V", "K")), state.device, dense_from=1)
+    expect_no_overlap(name, state)
+    _, HV, V, K = state.shape
+    check_heads(name, HV, V, K, state.device)
     if first_slot < 0:
         raise ValueError(f"`first_slot`: expected 0 or more, got {first_slot}")
     return HV, V, K

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import layout, reference
-from .launch import OP_NAMESPACE, Launch, Launcher, Plan
+from .launch import OP_NAMESPACE, Launch, Launcher, Plan, plan_from
 from .recurrence import (
     await_previous_kernel,
     delta_update,
@@ -17,7 +17,8 @@ from .recurrence import (
     qk_factors,
     store_chunks,
 )
-from .schedule import Gpu, Schedule, climb, packed_ladder, tiling
+from .schedule import Gpu, ladder_for, tiling
+from .tuning import Schedule
 
 
 # Only what is read in vectors is specialised: hosts vary the rest from call to call.
@@ -167,8 +168,8 @@ def _plan(
         )
         return Launch(schedule, B * HV * triton.cdiv(V, bands * band), arguments)
 
-    ladder = packed_ladder(shape, gpu, bool(prefetch_state))
-    return Plan(launch(climb(ladder, B * HV)), [launch(schedule) for _, schedule in ladder])
+    kernel = "packed, prefetch" if prefetch_state else "packed"
+    return plan_from(ladder_for(kernel, shape, gpu), B * HV, launch)
 
 
 def _on_cpu(

@@ -29,6 +29,12 @@ def _live_rows(indices: Tensor, state: Tensor, first_slot: int) -> tuple[Tensor,
     return live, indices[live].long()
 
 
+def _per_value_head(x: Tensor, HV: int, l2_norm: bool) -> Tensor:
+    """q or k, from [..., H, K] to [..., HV, K]."""
+    x = x.repeat_interleave(HV // x.shape[-2], dim=-2)
+    return x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() if l2_norm else x
+
+
 def _token(
     qkv: Tensor,
     a: Tensor,
@@ -43,9 +49,7 @@ def _token(
     _, HV, V, K = pool.shape
     H = (qkv.shape[1] - HV * V) // (2 * K)
     q, k, v = qkv.split([H * K, H * K, HV * V], dim=1)
-    q, k = (x.unflatten(1, (H, K)).repeat_interleave(HV // H, dim=1) for x in (q, k))
-    if l2_norm:
-        q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    q, k = (_per_value_head(x.unflatten(1, (H, K)), HV, l2_norm) for x in (q, k))
     g = -A_log.exp() * functional.softplus(a + dt_bias)
     return _Token(q * scale, k, v.unflatten(1, (HV, V)), g, b.sigmoid())
 
@@ -236,3 +240,24 @@ def fused_sigmoid_gating_delta_rule_update(
             if (target := slots[min(column, len(slots) - 1)]) in live_slots:
                 pool[target] = state[0]
     return out.view(v.shape), initial_state
+
+
+@torch.no_grad()
+def fused_recurrent_gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = True,
+    use_qk_l2norm_in_kernel: bool = False,
+) -> tuple[Tensor, Tensor]:
+    (B, T, HV, V), K, dtype = value.shape, key.shape[3], _arithmetic(value)
+    q, k = (_per_value_head(x.to(dtype), HV, use_qk_l2norm_in_kernel) for x in (query, key))
+    tokens = (q * K**-0.5, k, *(x.to(dtype) for x in (value, g, beta)))
+    state = q.new_zeros(B, HV, V, K) if initial_state is None else initial_state.to(dtype).mT
+    out = query.new_empty(value.shape)
+    for t in range(T):
+        state, out[:, t], _ = _recur(state, _Token(*(x[:, t] for x in tokens)))
+    return out, state.mT.clone(memory_format=torch.contiguous_format)

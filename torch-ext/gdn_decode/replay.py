@@ -6,10 +6,11 @@ from torch import Tensor
 
 from . import layout, reference
 from .balance import GROUP
-from .launch import OP_NAMESPACE, Launch, Launcher, Plan
+from .launch import OP_NAMESPACE, Launch, Launcher, Plan, plan_from
 from .layout import Shape, UnsupportedError
 from .replay_kernel import gdn_decode_replay_kernel
-from .schedule import Gpu, Schedule, chunk_width, climb, replay_ladder
+from .schedule import Gpu, chunk_width, ladder_for
+from .tuning import Schedule
 
 MAX_RING_LENGTH = 32
 HALF_READS_NEEDS = (torch.bfloat16, torch.float32, 128)  # inputs, state, K
@@ -110,8 +111,8 @@ def _plan(
         turns = B + spare * triton.cdiv(B, GROUP.value)
         return Launch(schedule, turns * HV * triton.cdiv(V, rows), arguments)
 
-    ladder = replay_ladder(shape, gpu, half_reads)
-    return Plan(launch(climb(ladder, B * HV)), [launch(schedule) for _, schedule in ladder])
+    kernel = "replay, half reads" if half_reads else "replay"
+    return plan_from(ladder_for(kernel, shape, gpu), B * HV, launch)
 
 
 def _on_cpu(

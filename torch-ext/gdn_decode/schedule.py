@@ -1,50 +1,38 @@
-"""Shape and GPU -> how the work is cut up. The only place with tuning numbers."""
+"""Shape and GPU -> how the work is cut up: by the user's table, by ours, or by rule of thumb."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from . import tuning
 from .layout import Shape
+from .tuning import Entry, Ladder, Rungs, Schedule, always
 
 
 class Gpu(NamedTuple):
     backend: str  # "cuda", "hip" or "interpreter"
     arch: int | str  # 90 for sm_90; "gfx942"
     warp_size: int
+    name: str = ""
+    held: Schedule | None = None  # in place of every ladder, while that schedule is tried
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.backend == "cuda" and int(self.arch) >= 90
 
 
-INTERPRETER = Gpu("interpreter", "", 32)
+INTERPRETER = Gpu("interpreter", "", 32, "interpreter")
 
+H100 = "NVIDIA H100 80GB HBM3"  # lends its defaults to the sm_90 GPUs that have none
 
-class Schedule(NamedTuple):
-    rows: int  # of the state, per tile; a whole tile's loads are in flight at once
-    tiles: int  # per program
-    warps: int
-    # Start while the previous kernel ends (programmatic dependent launch, sm_90 and up).
-    dependent_launch: bool = False
-    prefetch: bool = False  # load the state before that kernel has ended
-    lanes: int = 16  # threads side by side in a row of the state
-    registers: int | None = None  # at most, per thread; NVIDIA only
-    spare: int = 0  # turns that help the rows which flush (balance.py)
-
-
-# (most heads in the batch, schedule), ascending. One ladder keeps one number of warps: for
-# unaligned tensors the order of summation depends on it.
-Ladder = tuple[tuple[float, Schedule], ...]
-
-
-def always(schedule: Schedule) -> Ladder:
-    return ((math.inf, schedule),)
-
-
-def climb(ladder: Ladder, heads: int) -> Schedule:
-    return next(schedule for most, schedule in ladder if heads <= most)
-
+MOST_FUSED_ROWS = 16  # beyond, saving two launches no longer counts
 
 # The interpreter's time goes by the number of operations, not by their size.
-_INTERPRETED = Schedule(rows=128, tiles=1, warps=64, lanes=32)
+_INTERPRETED = {
+    "step": Schedule(64, 1, 4, lanes=64),
+    "replay": Schedule(64, 2, 64, lanes=32, spare=2),
+}
 
 # Not measured by us: the published best for the GB10, one program per head.
 GB10 = Schedule(rows=32, tiles=4, warps=4)
@@ -52,77 +40,83 @@ GB10 = Schedule(rows=32, tiles=4, warps=4)
 # For other GPUs: vLLM's own 32 rows. With its one warp, not four, ours was the slower on an H100.
 _HOST_TILE = Schedule(32, 1, 4)
 
-# All schedules made with this were measured on an H100.
-_hopper = partial(Schedule, tiles=1, warps=4, dependent_launch=True)
 
-
-def _is_hopper(shape: Shape, gpu: Gpu) -> bool:
-    return gpu.arch == 90 and shape.K == shape.V == 128
-
-
-def has_figures(K: int, V: int, gpu: Gpu) -> bool:
-    """Whether our kernels were timed against the host's. Elsewhere only packed replaces one."""
-    return gpu == INTERPRETER or (gpu.arch == 90 and K == V == 128)
-
-
-def packed_ladder(shape: Shape, gpu: Gpu, may_prefetch: bool) -> Ladder:
-    if gpu == INTERPRETER:
-        return always(_INTERPRETED)
-    if gpu.arch == 121:
+def _rule_of_thumb(kernel: str, shape: Shape, gpu: Gpu) -> Ladder:
+    function = kernel.partition(",")[0]
+    if gpu.backend == "interpreter":
+        return always(_INTERPRETED.get(function, Schedule(128, 1, 64, lanes=32)))
+    if function == "packed" and gpu.arch == 121:
         return always(GB10._replace(tiles=math.ceil(shape.V / GB10.rows)))
-    if gpu.arch in range(100, 110):  # where vLLM, too, takes fewer rows for few heads
+    if function == "packed" and gpu.arch in range(100, 110):  # vLLM, too, takes fewer rows there
         return ((64, _HOST_TILE._replace(rows=8)), (math.inf, _HOST_TILE))
-    if not _is_hopper(shape, gpu):
+    if function in ("packed", "tokens"):
         return always(_HOST_TILE)
-    if shape.state_dtype != torch.float32:
-        few = _hopper(32, lanes=8, prefetch=may_prefetch)
-        return ((192, few), (512, _hopper(32, lanes=8)), (math.inf, _hopper(64, lanes=8)))
-    if may_prefetch:  # the middle rung wins between a layer's other kernels, not on its own
-        rungs = ((128, 16), (448, 8), (math.inf, 32))
-        return tuple((most, _hopper(rows, prefetch=True)) for most, rows in rungs)
-    return ((255, _hopper(8)), (math.inf, _hopper(32)))
+    if kernel == "step, norm":
+        rows = _power_of_2(shape.V)
+        return always(Schedule(rows, 1, 8 if rows * shape.K > 128 * 128 else 4, lanes=4))
+    return always(Schedule(32, 4 if kernel == "replay, half reads" else 1, 4, lanes=8))
 
 
-def step_schedule(shape: Shape, gpu: Gpu, with_norm: bool) -> Schedule:
-    """The norm spans a head, so with it a head is one program."""
-    rows = _power_of_2(shape.V)
-    if gpu == INTERPRETER:
-        return Schedule(rows if with_norm else min(rows, 64), 1, 4, lanes=64)
-    if with_norm:
-        return Schedule(rows, 1, 8 if rows * shape.K > 128 * 128 else 4, lanes=4)
-    overlaps = _is_hopper(shape, gpu) and shape.HV < 16  # with more heads that measured slower
-    return Schedule(min(rows, 32), 1, 4, dependent_launch=overlaps, lanes=8)
+def key_for(kernel: str, shape: Shape, gpu: Gpu) -> tuning.Key:
+    H, HV, K, V, dtype = shape
+    if kernel == "recurrent":  # transformers' releases differ in H, and all keep fp32 states
+        H, dtype = HV, torch.float32
+    return tuning.Key(gpu.name, H, HV, K, V, str(dtype).removeprefix("torch."), kernel)
 
 
-def most_fused_rows(HV: int, with_norm: bool) -> int:
-    """The largest batch at which `decode_step` beats separate kernels, where we have figures."""
-    return min(16, 256 // HV) if with_norm else min(8, 128 // HV)
+def _shipped(key: tuning.Key, gpu: Gpu) -> Entry | None:
+    """That of the nearest head counts: a ladder goes by the heads in a batch, so it fits."""
+    table = tuning.shipped()
+    if gpu.arch == 90 and not any(other.gpu == key.gpu for other in table):
+        key = key._replace(gpu=H100)
+    key = key._replace(state="bfloat16") if key.state == "float16" else key
+    alike = [other for other in table if other._replace(H=key.H, HV=key.HV) == key]
+    nearest = min(alike, key=lambda other: abs(math.log(other.HV / key.HV)), default=None)
+    return table[nearest] if nearest else None
 
 
-def replay_ladder(shape: Shape, gpu: Gpu, half_reads: bool) -> Ladder:
-    """A flush works through a program's tiles one by one; a plain step loads them all at once."""
-    if gpu == INTERPRETER:
-        return always(Schedule(64, 2, 64, lanes=32, spare=2))
-    if not _is_hopper(shape, gpu):
-        return always(Schedule(32, 4 if half_reads else 1, 4, lanes=8))
-    if shape.state_dtype == torch.float32 and not half_reads:
-        exact = _hopper(16, tiles=2, warps=1, lanes=8)
-        return ((1024, exact._replace(spare=2)), (math.inf, exact))
-    whole = _hopper(32, tiles=4, lanes=8, registers=128)
-    helped = [(most, whole._replace(spare=n)) for most, n in ((512, 18), (1024, 8), (4096, 4))]
-    return ((128, _hopper(32, lanes=8)), *helped, (math.inf, whole))
+def _entries(kernel: str, shape: Shape, gpu: Gpu) -> list[Entry]:
+    key = key_for(kernel, shape, gpu)
+    return [entry for entry in (tuning.users().get(key), _shipped(key, gpu)) if entry]
 
 
-def tokens_ladder(shape: Shape, gpu: Gpu, mostly_single: bool) -> Ladder:
-    if gpu == INTERPRETER:
-        return always(_INTERPRETED)
-    if not _is_hopper(shape, gpu):
-        return always(_HOST_TILE)
-    if shape.state_dtype == torch.float32:
-        return always(_hopper(16, warps=2))
-    if mostly_single:  # the limit costs only the loop over several tokens
-        return always(_hopper(16, warps=2, registers=80))
-    return ((512, _hopper(16, warps=2)), (math.inf, _hopper(32, warps=2)))
+def runnable(schedule: Schedule, gpu: Gpu) -> Schedule:
+    if not gpu.overlaps_launches:
+        schedule = schedule._replace(dependent_launch=False, prefetch=False)
+    return schedule if gpu.backend == "cuda" else schedule._replace(registers=None)
+
+
+def ladder_for(kernel: str, shape: Shape, gpu: Gpu) -> Ladder:
+    if gpu.held:
+        ladder = always(gpu.held)
+    elif entries := _entries(kernel, shape, gpu):
+        ladder = entries[0].ladder
+    else:
+        return _rule_of_thumb(kernel, shape, gpu)
+    return tuple((most, runnable(schedule, gpu)) for most, schedule in ladder)
+
+
+def ours_runs(kernel: str, shape: Shape, gpu: Gpu, host: str) -> Rungs[bool]:
+    """Where ours should replace this host's kernel. Without a contest, only packed does."""
+    for entry in _entries(kernel, shape, gpu):
+        if host in entry.hosts:
+            return entry.hosts[host].ours_runs
+    return always(kernel.startswith("packed") or gpu.backend == "interpreter")
+
+
+def most_fused_rows(fuses: Rungs[bool], HV: int) -> int:
+    """The largest batch that `decode_step` takes over from separate kernels."""
+    most, ours = fuses[0]
+    return int(min(most / HV, MOST_FUSED_ROWS)) if ours else 0
+
+
+def origin(shape: Shape, gpu: Gpu) -> str | None:
+    """Where the packed function's schedules come from, if they were measured on this GPU."""
+    key = key_for("packed", shape, gpu)
+    if key in tuning.users():
+        return str(tuning.path())
+    measured = any(other.gpu == gpu.name for other in tuning.shipped()) and _shipped(key, gpu)
+    return "its own defaults" if measured else None
 
 
 def _power_of_2(at_least: int) -> int:

@@ -5,10 +5,11 @@ import triton
 from torch import Tensor
 
 from . import layout, reference
-from .launch import OP_NAMESPACE, Launch, Launcher, Plan
+from .launch import OP_NAMESPACE, Launch, Launcher, Plan, plan_from
 from .layout import UnsupportedError
-from .schedule import Gpu, chunk_width, step_schedule
+from .schedule import Gpu, chunk_width, ladder_for
 from .step_kernel import gdn_decode_step_kernel
+from .tuning import Schedule
 
 CONV_WIDTHS = (2, 3, 4)
 GATES = ("silu", "sigmoid")
@@ -81,34 +82,37 @@ def _plan(
     sizes: dict[str, int | None] = {"B": B, "H": shape.H}
     layout.expect("workspace", used, sizes, device, dense_from=0, dtypes=(torch.int32,))
 
-    schedule = step_schedule(shape, gpu, with_norm=z is not None)
-    arguments = dict(
-        qkv_stride=mixed_qkv.stride(0),
-        a_stride=a.stride(0),
-        b_stride=b.stride(0),
-        state_stride=state.stride(0),
-        out_stride=out.stride(0),
-        indices_stride=indices.stride(0),
-        history_stride=conv_state.stride(0),
-        z_stride=0 if z is None else z.stride(0),
-        first_slot=first_slot,
-        slots=len(state),
-        H=shape.H,
-        HV=HV,
-        K=K,
-        V=V,
-        WIDTH=width,
-        HISTORY=conv_state.stride()[1:],
-        WEIGHTS=conv_weight.stride(),
-        SILU_GATE=gate == "silu",
-        CHUNK=chunk_width(K, state.dtype, schedule),
-        PADDED_K=triton.next_power_of_2(K),
-        ROWS=schedule.rows,
-        DEPENDENT_LAUNCH=schedule.dependent_launch,
-        PREFETCH=schedule.dependent_launch and bool(prefetch_state),
-    )
-    launch = Launch(schedule, B * HV * triton.cdiv(V, schedule.rows), arguments)
-    return Plan(launch, [launch])
+    def launch(schedule: Schedule) -> Launch:
+        whole = triton.next_power_of_2(V)  # the norm spans a head, so with it a head is a program
+        rows = min(schedule.rows, whole) if z is None else whole
+        arguments = dict(
+            qkv_stride=mixed_qkv.stride(0),
+            a_stride=a.stride(0),
+            b_stride=b.stride(0),
+            state_stride=state.stride(0),
+            out_stride=out.stride(0),
+            indices_stride=indices.stride(0),
+            history_stride=conv_state.stride(0),
+            z_stride=0 if z is None else z.stride(0),
+            first_slot=first_slot,
+            slots=len(state),
+            H=shape.H,
+            HV=HV,
+            K=K,
+            V=V,
+            WIDTH=width,
+            HISTORY=conv_state.stride()[1:],
+            WEIGHTS=conv_weight.stride(),
+            SILU_GATE=gate == "silu",
+            CHUNK=chunk_width(K, state.dtype, schedule),
+            PADDED_K=triton.next_power_of_2(K),
+            ROWS=rows,
+            DEPENDENT_LAUNCH=schedule.dependent_launch,
+            PREFETCH=schedule.dependent_launch and bool(prefetch_state),
+        )
+        return Launch(schedule, B * HV * triton.cdiv(V, rows), arguments)
+
+    return plan_from(ladder_for("step" if z is None else "step, norm", shape, gpu), B * HV, launch)
 
 
 def _on_cpu(

@@ -7,8 +7,9 @@ from torch import Tensor
 from . import layout, reference
 from .launch import OP_NAMESPACE, Launch, Launcher, Plan
 from .layout import Shape, UnsupportedError
-from .schedule import Gpu, Schedule, climb, tiling, tokens_ladder
+from .schedule import Gpu, ladder_for, tiling
 from .tokens_kernel import gdn_decode_tokens_kernel
+from .tuning import Schedule, climb
 
 MAX_TOKENS = 16  # columns of the slot table
 
@@ -66,6 +67,11 @@ def _check_table(table: Tensor, requests: int, device: torch.device) -> int:
         )
     layout.check_per_row("ssm_state_indices", table[:, 0], requests, device, may_be_longer=True)
     return width
+
+
+def variant(single: bool) -> str:
+    """Its name in a tuning table, by whether there are as many requests as tokens."""
+    return "tokens, single" if single else "tokens"
 
 
 def _plan(
@@ -137,7 +143,7 @@ def _plan(
         programs = requests * shape.HV * triton.cdiv(shape.V, bands * band)
         return Launch(schedule, programs if T else 0, arguments)
 
-    ladders = {single: tokens_ladder(shape, gpu, single) for single in (False, True)}
+    ladders = {single: ladder_for(variant(single), shape, gpu) for single in (False, True)}
     single = requests >= B * T
     every = [launch(schedule, kind) for kind in ladders for _, schedule in ladders[kind]]
     return Plan(launch(climb(ladders[single], requests * shape.HV), single), every)

@@ -1,0 +1,1 @@
+"""The `tune` command: finds this GPU's schedules, and stores them."""

@@ -1,0 +1,45 @@
+"""Adds entries to the user's table. At any moment the file is the old table or the new one."""
+
+import itertools
+import os
+from pathlib import Path
+
+from gdn_decode import tuning
+
+from ..errors import PatchError
+from ..install import changes
+from ..measure.operations import OPERATIONS
+
+
+def _set_aside(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def save(entries: tuning.Table) -> Path | None:
+    """Other hosts' contests stay. Returns where a damaged table was moved to, if there was one."""
+    path, table, moved = tuning.path().resolve(), {}, None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with changes.locked([path.parent]):
+        try:
+            table = tuning.decode(path.read_bytes()) if path.exists() else {}
+        except tuning.NewerFormatError as error:
+            raise PatchError(
+                f"Cannot add to {path}: {error}. Use that gdn-decode, or name another file in "
+                f"{tuning.VARIABLE}."
+            ) from error
+        except ValueError:
+            moved = _set_aside(path)
+        for key, entry in entries.items():
+            earlier = table[key].hosts if key in table else {}
+            table[key] = entry._replace(hosts={**earlier, **entry.hosts})
+        draft = changes.temporary(path)
+        with draft.open("wb") as file:
+            file.write(tuning.encode(table))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    tuning.users.cache_clear()
+    for operation in OPERATIONS.values():
+        operation.launcher.forget()
+    return moved

@@ -1,0 +1,70 @@
+"""What `tune` and `bench` make of a model's name."""
+
+import json
+import sys
+
+import huggingface_hub
+import pytest
+
+from gdn_patch.errors import PatchError
+from gdn_patch.hosts import HOSTS
+from gdn_patch.measure.inputs import Layer
+from gdn_patch.measure.model import chosen_layers
+from support.envs import NO_GPU, ROOT, run
+from support.numerics import BF16, FP16, FP32
+from support.tables import QWEN_4B
+
+VLLM, TEXT = HOSTS["vllm"], QWEN_4B["text_config"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    text = json.dumps(QWEN_4B, indent=1).replace("\n", "\r\n")
+    (tmp_path / "config.json").write_bytes(text.encode("utf-8-sig"))
+    return tmp_path
+
+
+def test_a_folder_a_file_and_a_hub_id_give_one_ranks_layer(folder, monkeypatch):
+    hub = {("Qwen/Qwen3.5-4B", "config.json"): folder / "config.json"}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *asked: hub[asked])
+    for model in (folder, folder / "config.json", "Qwen/Qwen3.5-4B"):
+        assert chosen_layers(str(model), 4, [], VLLM) == [Layer(4, 8, hidden=2560)]
+    assert chosen_layers(None, 8, ["16,48"], VLLM) == [Layer(2, 6)]
+
+
+def test_the_state_has_the_dtype_that_the_host_would_give_it(folder, monkeypatch):
+    (folder / "config.json").write_text(json.dumps(TEXT | {"model_type": "qwen3_next"}))
+
+    def state(host):
+        return chosen_layers(str(folder), 1, [], HOSTS[host])[0].state_dtype
+
+    assert (state("vllm"), state("sglang")) == (BF16, FP32)
+    monkeypatch.setenv("SGLANG_MAMBA_SSM_DTYPE", "float16")
+    assert state("sglang") == FP16
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "heads", "said"),
+    [
+        ({"model_type": "llama"}, 1, [], "no Gated DeltaNet layers"),
+        ([1], 1, [], "not a model's config"),
+        (TEXT | {"linear_key_head_dim": 512}, 1, [], "at most 256"),
+        (TEXT, 3, [], "--tp 3 does not divide"),
+        (TEXT, 1, ["16,32"], "not both"),
+    ],
+)
+def test_a_bad_model(folder, config, tp, heads, said):
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(PatchError, match=said):
+        chosen_layers(str(folder), tp, heads, VLLM)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [([], "Name a model"), (["no/model"], "not on this disk"), (["--heads=2,6"], "needs a GPU")],
+)
+def test_tune_says_what_it_lacks_and_writes_nothing(tmp_path, arguments, said):
+    variables = {"HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": str(tmp_path), **NO_GPU}
+    command = sys.executable, ROOT / "apply_kernel.py", "tune", *arguments
+    assert said in run(*command, expect=1, **variables).output
+    assert not (tmp_path / "gdn-decode").exists()

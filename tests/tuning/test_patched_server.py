@@ -1,0 +1,92 @@
+"""What a patched server does with a table."""
+
+import logging
+import math
+
+import pytest
+import torch
+
+from gdn_decode import tuning
+from gdn_decode.schedule import H100, INTERPRETER, Gpu
+from gdn_decode.tuning import Schedule, always
+from gdn_patch.hosts import routing
+from gdn_patch.hosts.vllm import VLLM
+from gdn_patch.measure.inputs import Inputs, Layer
+from gdn_patch.tune import store
+from support.numerics import DEVICE
+from support.tables import table
+
+SIZES = (1, 2, 16, 16)  # as in worker.py
+ONE_ROW = ((2, True), (math.inf, False))
+
+
+def write(path, **contests):
+    schedule = Schedule(16, 1, 4)
+    path.write_bytes(tuning.encode(table(INTERPRETER.name, SIZES, schedule, **contests)))
+    return {tuning.VARIABLE: str(path)}
+
+
+def who(served):
+    return "".join("o" if name.startswith("gdn_decode") else "s" for name in served["kernels"])
+
+
+@pytest.mark.download
+def test_the_host_keeps_every_kernel_that_it_won(env, path):
+    stock = env.serve("every path")
+    env.cli("apply")
+    lost = dict.fromkeys(("packed", "step", "tokens", "replay"), always(False))
+    served = env.serve("every path", **write(path, **lost))
+    assert (served["kernels"], served["values"]) == (stock["kernels"], stock["values"])
+
+
+@pytest.mark.download
+def test_the_two_replay_kernels_can_take_turns_within_a_cycle(env, path):
+    stock = env.serve("changing batches")
+    env.cli("apply")
+    served = env.serve("changing batches", **write(path, replay=ONE_ROW))
+    assert who(served)[3:] == "os" + "osos" + "soso"  # first both warm up, on padding
+    assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
+
+
+@pytest.mark.download
+def test_a_damaged_table_is_one_warning(env, path):
+    env.cli("apply")
+    path.write_text("{")
+    served = env.serve("every path", GDN_DECODE_TUNING=str(path))
+    assert served["ours"] and sum("default schedules" in line for line in served["log"]) == 1
+
+
+@pytest.fixture
+def fresh(path, caplog):
+    caplog.set_level(logging.INFO)
+    routing.ours_runs.cache_clear()
+    routing.say_once.cache_clear()
+    yield
+    routing.ours_runs.cache_clear()
+
+
+@pytest.mark.parametrize(("invariant", "stock_rows"), [("0", [1, 2]), ("1", [1, 2, 1])])
+def test_batch_invariance_gets_one_kernel_for_all_batches(
+    fresh, monkeypatch, invariant, stock_rows
+):
+    gpu = routing.kernels.launch.gpu_of(torch.device(DEVICE))
+    store.save(table(gpu.name, SIZES, packed=ONE_ROW))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
+    seen = []
+    packed = routing.packed(VLLM, VLLM.rows[-1], lambda **x: seen.append(len(x["mixed_qkv"])))
+    for batch in (1, 2, 1):
+        packed(**Inputs(Layer(*SIZES), DEVICE).packed(batch))
+    assert seen == stock_rows
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("NVIDIA H20", "Run its `tune`"), (H100, "its own defaults"), ("tuned", "tuning.json")],
+)
+def test_the_log_says_whose_schedules_run(fresh, monkeypatch, caplog, name, said):
+    store.save(table("tuned", (16, 32, 128, 128)))
+    monkeypatch.setattr(routing.kernels.launch, "gpu_of", lambda _: Gpu("cuda", 90, 32, name))
+    for kernel in ("packed", "tokens"):
+        routing.ours_runs(VLLM, kernel, tuple(Layer().shape), torch.device("cuda"))
+    (line,) = caplog.messages
+    assert said in line and name in line

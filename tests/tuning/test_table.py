@@ -1,0 +1,187 @@
+"""The stored format, and who gets which schedules."""
+
+import json
+import math
+import os
+import sys
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gdn_decode import schedule, tuning
+from gdn_decode.schedule import H100, Gpu, ladder_for, origin, ours_runs
+from gdn_decode.tuning import Contest, Entry, Key, Schedule, always
+from gdn_patch.errors import PatchError
+from gdn_patch.measure.inputs import Layer
+from gdn_patch.measure.operations import OPERATIONS, applies
+from gdn_patch.tune import store
+from support.numerics import BF16
+from support.tables import SLOW, table
+
+RTX, SHAPE, SIZES = Gpu("cuda", 89, 32, "RTX 4090"), Layer().shape, (16, 32, 128, 128)
+
+FORMAT_1 = b"""{"format": 1, "entries": [
+{"gpu": "RTX 4090", "H": 16, "HV": 32, "K": 128, "V": 128, "state": "float32", "kernel": "replay",
+ "hosts": {"vllm": {"version": "0.35.0", "ours_runs": [[512, true], [null, false]]}},
+ "ladder": [[90, {"rows": 16, "tiles": 2, "warps": 1, "lanes": 8, "spare": 2}],
+            [null, {"rows": 32, "tiles": 1, "warps": 1, "lanes": 8, "registers": 128}]]}
+]}"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_format_1_opens_however_it_was_saved(path, encoding):
+    path.write_bytes(FORMAT_1.decode().replace("\n", "\r\n").encode(encoding))
+    assert ladder_for("replay", SHAPE, RTX) == (
+        (90, Schedule(16, 2, 1, lanes=8, spare=2)),
+        (math.inf, Schedule(32, 1, 1, lanes=8, registers=128)),
+    )
+    assert ours_runs("replay", SHAPE, RTX, "vllm") == ((512, True), (math.inf, False))
+    assert tuning.decode(tuning.encode(tuning.users())) == tuning.users()
+
+
+def test_an_entry_holds_only_for_its_gpu_shape_and_host(path):
+    store.save(table(RTX.name, SIZES, tokens=always(True)))
+    assert ladder_for("tokens", SHAPE, RTX) == always(SLOW) and origin(SHAPE, RTX) == str(path)
+    assert ours_runs("tokens", SHAPE, RTX, "sglang") == always(False)
+    for shape, gpu in [
+        (SHAPE._replace(HV=16), RTX),
+        (SHAPE._replace(state_dtype=BF16), RTX),
+        (SHAPE, RTX._replace(name="L40S")),
+    ]:
+        assert ladder_for("tokens", shape, gpu) != always(SLOW) and not origin(shape, gpu)
+        assert ours_runs("tokens", shape, gpu, "vllm") == always(False)
+        assert ours_runs("packed", shape, gpu, "vllm") == always(True)
+
+
+@pytest.mark.parametrize("name", [H100, "NVIDIA H200"])
+@pytest.mark.parametrize("layer", [Layer(4, 16), Layer(16, 64, state_dtype=BF16)], ids=str)
+def test_the_defaults_cover_every_kernel(name, layer):
+    gpu = Gpu("cuda", 90, 32, name)
+    assert origin(layer.shape, gpu) == "its own defaults"
+    for kernel in (kernel for kernel in OPERATIONS if applies(kernel, layer)):
+        ladders = [
+            e.ladder for k, e in tuning.shipped().items() if (k.gpu, k.kernel) == (name, kernel)
+        ]
+        assert ladder_for(kernel, layer.shape, gpu) in ladders
+    assert not origin(replace(layer, K=96).shape, gpu)
+
+
+def test_other_hoppers_borrow_the_h100s_but_count_as_not_measured():
+    h20, h100 = Gpu("cuda", 90, 32, "NVIDIA H20"), Gpu("cuda", 90, 32, H100)
+    assert ladder_for("replay", SHAPE, h20) == ladder_for("replay", SHAPE, h100)
+    assert not origin(SHAPE, h20)
+
+
+def test_a_gpu_gets_only_the_options_that_it_has():
+    fancy = Schedule(32, 1, 4, True, True, registers=80)
+    assert schedule.runnable(fancy, Gpu("cuda", 121, 32)) == fancy
+    assert schedule.runnable(fancy, RTX) == Schedule(32, 1, 4, registers=80)
+    assert schedule.runnable(fancy, Gpu("hip", "gfx942", 64)) == Schedule(32, 1, 4)
+
+
+DAMAGE = {
+    "empty": b"",
+    "cut off": FORMAT_1[:200],
+    "binary": bytes(range(256)),
+    "a list": b"[1]",
+    "deep": b"[" * 100_000,
+    "newer": FORMAT_1.replace(b'"format": 1', b'"format": 2'),
+    "no such tile": FORMAT_1.replace(b'"rows": 32', b'"rows": 24'),
+    "too few rows": FORMAT_1.replace(b'"rows": 32', b'"rows": 8'),
+    "a race": FORMAT_1.replace(b'"spare": 2', b'"prefetch": true, "dependent_launch": true'),
+    "two families": FORMAT_1.replace(b'"tiles": 2, "warps": 1', b'"tiles": 2, "warps": 2'),
+    "no top rung": FORMAT_1.replace(b"[null, {", b"[900, {"),
+    "half a group": FORMAT_1.replace(b'"replay"', b'"tokens"'),
+    "no such kernel": FORMAT_1.replace(b'"replay"', b'"other"'),
+}
+
+
+@pytest.mark.parametrize("damage", [*DAMAGE, "missing", "a folder"])
+def test_a_damaged_table_gives_one_warning_and_the_defaults(path, caplog, damage):
+    if damage == "a folder":
+        path.mkdir()
+    elif damage != "missing":
+        path.write_bytes(DAMAGE[damage])
+    for kernel in OPERATIONS:
+        assert ladder_for(kernel, SHAPE, RTX) == ladder_for(kernel, SHAPE, RTX._replace(name=""))
+    (warning,) = caplog.messages
+    assert str(path) in warning and "`tune`" in warning
+
+
+def test_having_no_table_is_no_fault(tmp_path):
+    assert tuning.load({"XDG_CACHE_HOME": str(tmp_path)}) == ({}, None)
+    assert tuning.path({"XDG_CACHE_HOME": "/c"}).as_posix() == "/c/gdn-decode/tuning.json"
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+@settings(max_examples=400)
+@given(st.data(), st.sampled_from([None, True, -1, 0, 3, 16.0, 10**30, "", "x", [], [[]], {}]))
+def test_no_change_to_a_table_raises_anything_but_value_error(data, value):
+    stored = json.loads(FORMAT_1)
+    owner, key = data.draw(st.sampled_from(list(places(stored))))
+    owner[key] = value
+    try:
+        found = tuning.decode(json.dumps(stored).encode())
+    except ValueError:
+        return
+    assert tuning.decode(tuning.encode(found)) == found
+
+
+def test_saving_keeps_other_gpus_and_other_hosts(path):
+    store.save(table("A100", SIZES))
+    store.save(table(RTX.name, SIZES, packed=always(False)))
+    store.save(table(RTX.name, SIZES, Schedule(16, 1, 2), host="sglang", packed=always(True)))
+    assert table("A100", SIZES).items() <= tuning.users().items()
+    assert tuning.users()[Key(RTX.name, *SIZES, "float32", "packed")] == Entry(
+        always(Schedule(16, 1, 2)),
+        {"vllm": Contest("0.1", always(False)), "sglang": Contest("0.1", always(True))},
+    )
+
+
+def test_saving_loses_neither_a_damaged_table_nor_a_newer_one(path):
+    for content in (b"first", b"second"):
+        path.write_bytes(content)
+        store.save({})
+    assert [p.read_bytes() for p in sorted(path.parent.glob("*damaged*"))] == [b"first", b"second"]
+    path.write_bytes(DAMAGE["newer"])
+    with pytest.raises(PatchError, match="a newer gdn-decode"):
+        store.save({})
+    assert path.read_bytes() == DAMAGE["newer"]
+
+
+def test_a_kill_while_saving_leaves_the_old_table(path, monkeypatch):
+    path.write_bytes(FORMAT_1)
+    with monkeypatch.context() as patched, pytest.raises(SystemExit):
+        patched.setattr(os, "fsync", sys.exit)
+        store.save(table("A100", SIZES))
+    assert path.read_bytes() == FORMAT_1
+    store.save({})
+    assert list(path.parent.iterdir()) == [path] and tuning.users() == tuning.decode(FORMAT_1)
+
+
+@pytest.mark.download
+def test_status_points_to_tune_until_this_gpu_has_figures(env, path):
+    tool = path.parent / "nvidia-smi"
+    variables = {"PATH": f"{path.parent}:{os.environ['PATH']}"}
+
+    def notes(gpu, **more):
+        tool.write_text(f"#!/bin/sh\necho '{gpu}'\n")
+        tool.chmod(0o755)
+        return " ".join(env.status(expect=1, **variables, **more)["notes"])
+
+    assert "no figures for the RTX 4090: run `tune" in notes(RTX.name)
+    assert "`tune" not in notes(H100)
+    path.write_bytes(FORMAT_1)
+    assert "`tune" not in notes(RTX.name, GDN_DECODE_TUNING=str(path))
+    env.relabel("0.35.1")
+    assert "timed beside vLLM 0.35.0" in notes(RTX.name, GDN_DECODE_TUNING=str(path))
+    path.write_bytes(b"{")
+    assert "cannot use" in notes(RTX.name, GDN_DECODE_TUNING=str(path))

@@ -1,0 +1,276 @@
+"""`tune` around real kernels. Without a GPU, the times are made up."""
+
+import contextlib
+import json
+import math
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import Future
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gdn_decode
+from gdn_decode import tuning
+from gdn_decode.launch import gpu_of
+from gdn_decode.schedule import Gpu, ladder_for, ours_runs, runnable
+from gdn_decode.tuning import Schedule, climb
+from gdn_patch import display
+from gdn_patch.errors import PatchError
+from gdn_patch.hosts.vllm import VLLM
+from gdn_patch.measure.inputs import Layer
+from gdn_patch.measure.operations import OPERATIONS
+from gdn_patch.measure.peers import installed_stock
+from gdn_patch.tune import choose, courses, store, trial, vet
+from gdn_patch.tune.candidates import candidates
+from gdn_patch.tune.choose import Heat
+from support.envs import ROOT, neutral_environ, our_path, run
+from support.numerics import DEVICE
+from support.tables import QWEN_4B, SLOW, reload, table
+
+SCRIPT = ROOT / "apply_kernel.py"
+LAYER, GPU = Layer(1, 1, 32, 32), gpu_of(torch.device(DEVICE))
+SIZES, PACKED = (1, 1, 32, 32), OPERATIONS["packed"]
+SMALL, LARGE, OTHER = Schedule(16, 1, 4), Schedule(32, 1, 4), Schedule(16, 1, 2)
+
+
+def made_up(kernel, layer, batch, schedules, *_):
+    """OTHER is the best at batch 1 alone, and the host at batch 64 alone."""
+    times = {SMALL: 3 + 1.2 * batch, LARGE: 5 + batch, OTHER: 2 + 2 * batch}
+    return [Heat({s: times.get(s, 99.0 * batch) for s in schedules}, 60 if batch == 64 else 999)]
+
+
+@pytest.fixture
+def tune(path, monkeypatch):
+    def compiled(*_):
+        job = Future()
+        job.set_result(None)
+        return job
+
+    def run_all(*functions, submit=compiled):
+        monkeypatch.setattr(trial, "compilers", lambda _: contextlib.nullcontext(submit))
+        stock = SimpleNamespace(host=VLLM, version="0.35.0")
+        with trial.trials([LAYER], functions, stock, DEVICE) as todo:
+            return [piece() for piece in todo]
+
+    monkeypatch.setattr(trial, "candidates", lambda *_: [OTHER, SMALL, LARGE])
+    monkeypatch.setattr(courses, "room", lambda: 1 << 30)
+    monkeypatch.setattr(courses, "run_heats", made_up)
+    store.save(table(GPU.name, SIZES))
+    return run_all
+
+
+def stored(kernel):
+    return [schedule for _, schedule in ladder_for(kernel, LAYER.shape, GPU)]
+
+
+def test_the_winners_of_one_family_are_stored_and_the_host_keeps_its_win(tune, capsys):
+    (result,) = tune("packed")
+    assert ladder_for("packed", LAYER.shape, GPU) == ((11, SMALL), (math.inf, LARGE))
+    runs = ours_runs("packed", LAYER.shape, GPU, "vllm")
+    assert runs == ((32, True), (127, False), (math.inf, True))
+    assert result.rows[0] == trial.Row("packed", 1, 99, 4.2, 999, True) and not result.dropped
+    assert stored("replay") == [SLOW]
+
+    results = json.loads(json.dumps([result], default=vars))
+    display.tuned({"machine": {}, "stock": "vLLM", "table": "T", "results": results}, "vLLM")
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["packed", "1", "99.00", "4.20", "23.57x", "999.00", "ours"] in lines
+    assert ["packed", "64", "6336.00", "69.00", "91.83x", "60.00", "rival"] in lines
+
+
+def nudge(out, state):
+    """By one ulp, which no comparison with float64 can see."""
+    state.view(torch.int32)[:, 0, 0, 0] ^= 1
+
+
+FAULTS = {
+    "gave wrong results": lambda out, state: state.mul_(1.001),
+    "broke batch invariance": lambda out, state: len(out) > 3 and nudge(out, state),
+    "could not run (ZeroDivisionError)": lambda out, state: 1 / 0,
+}
+
+
+def spoil(monkeypatch, fault, *schedules):
+    sound = getattr(gdn_decode, PACKED.name)
+
+    def spoilt(**arguments):
+        out, state = sound(**arguments)
+        if not schedules or PACKED.launcher._held in schedules:
+            fault(out, state)
+        return out, state
+
+    monkeypatch.setattr(gdn_decode, PACKED.name, spoilt)
+
+
+@pytest.mark.parametrize("why", FAULTS)
+def test_a_faulty_schedule_is_dropped_however_fast(tune, monkeypatch, why):
+    spoil(monkeypatch, FAULTS[why], SMALL)
+    assert tune("packed")[0].dropped == {why: 1} and stored("packed") == [LARGE]
+
+
+def test_schedules_that_round_differently_never_share_a_ladder(tune, monkeypatch):
+    spoil(monkeypatch, nudge, SMALL)
+    assert not tune("packed")[0].dropped and len(stored("packed")) == 1
+
+
+def test_if_all_are_wrong_nothing_is_stored(tune, monkeypatch, path):
+    before = path.read_bytes()
+    spoil(monkeypatch, FAULTS["gave wrong results"])
+    with pytest.raises(PatchError, match="gave wrong results"):
+        tune("packed")
+    assert path.read_bytes() == before
+
+
+def test_an_interruption_keeps_what_was_finished_and_what_was_there(tune, monkeypatch):
+    def heats(kernel, *rest):
+        if kernel == "recurrent":
+            raise KeyboardInterrupt
+        return made_up(kernel, *rest)
+
+    monkeypatch.setattr(courses, "run_heats", heats)
+    with pytest.raises(KeyboardInterrupt):
+        tune("packed", "recurrent")
+    reload()
+    assert stored("packed") == [SMALL, LARGE] and stored("recurrent") == [SLOW]
+
+
+def test_what_is_not_compiled_in_time_is_left_out(tune, monkeypatch):
+    def submit(kernel, layer, schedule):
+        job = Future()
+        if schedule != SMALL:
+            job.set_result(None)
+        return job
+
+    monkeypatch.setattr(trial, "_SECONDS", 0)
+    (why,) = tune("packed", submit=submit)[0].dropped
+    assert "in time" in why and stored("packed") == [LARGE]
+
+
+def test_batches_that_do_not_fit_take_the_last_rung_that_did(tune, monkeypatch):
+    monkeypatch.setattr(courses, "run_heats", lambda *x: made_up(*x) if x[2] < 8 else [])
+    assert max(row.batch for row in tune("packed")[0].rows) == 4 and stored("packed") == [SMALL]
+    monkeypatch.setattr(courses, "run_heats", lambda *x: [])
+    with pytest.raises(PatchError, match="out of memory"):
+        tune("packed")
+
+
+def test_the_step_fuses_no_further_than_it_was_timed(tune):
+    tune("step")
+    assert ours_runs("step", LAYER.shape, GPU, "vllm") == ((16, True), (math.inf, False))
+
+
+@pytest.mark.parametrize("group", tuning.GROUPS[3:], ids=str)
+def test_each_kernel_can_be_vetted(group):
+    layer = Layer(1, 1, 128, 16)
+    schedule = candidates(group, layer.shape, GPU)[0]
+    assert vet.family_of(group[-1], layer, schedule, DEVICE)[0] == schedule.family
+
+
+@pytest.mark.parametrize(
+    "gpu", [Gpu("cuda", 80, 32), Gpu("cuda", 121, 32), Gpu("hip", "gfx942", 64)]
+)
+@pytest.mark.parametrize("layer", [Layer(), Layer(1, 2, 96, 192), Layer(1, 1, 256, 256)], ids=str)
+def test_every_candidate_can_be_stored(gpu, layer):
+    for group in tuning.GROUPS:
+        found = candidates(group, layer.shape, gpu)
+        assert found
+        for schedule in found:
+            assert schedule == runnable(schedule, gpu)
+            entries = {
+                tuning.Key("", *SIZES, "float32", kernel): tuning.Entry(
+                    tuning.always(schedule._replace(prefetch=False)), {}
+                )
+                for kernel in group
+            }
+            assert tuning.decode(tuning.encode(entries)) == entries
+
+
+@given(st.lists(st.tuples(*[st.floats(1, 1.1)] * 4), min_size=1, max_size=10))
+def test_a_ladder_is_near_the_best_at_every_batch_and_never_slower_than_the_host(times):
+    members = [SMALL, LARGE, SLOW]
+    by_batch = {
+        2**n: [Heat(dict(zip(members, ours, strict=True)), rival)]
+        for n, (rival, *ours) in enumerate(times)
+    }
+    ladder = choose.ladder(members, by_batch, 6)
+    won = {batch: choose.wins(climb(ladder, 6 * batch), h) for batch, h in by_batch.items()}
+    for batch, (heat,) in by_batch.items():
+        ours = heat.ours[climb(ladder, 6 * batch)]
+        assert ours <= 1.0101 * min(heat.ours.values())
+        assert climb(choose.ours_runs(won, 6), 6 * batch) == (ours / heat.rival <= 1.01)
+
+
+def test_workers_fill_the_cache_and_end_with_their_parent(tmp_path):
+    (script := tmp_path / "parent.py").write_text("""
+import multiprocessing, os
+from gdn_decode.schedule import Gpu
+from gdn_decode.tuning import Schedule
+from gdn_patch.measure.inputs import Layer
+from gdn_patch.tune.compile_ahead import compilers
+if __name__ == "__main__":
+    with compilers(Gpu("cuda", 80, 32)) as submit:
+        submit("packed", Layer(1, 1), Schedule(32, 1, 4)).result()
+        os._exit(0)
+""")
+    # Returns only once every process that shares its pipes has ended.
+    run(
+        sys.executable,
+        script,
+        TRITON_CACHE_DIR=str(tmp_path),
+        TRITON_INTERPRET="0",
+        PYTHONPATH=our_path(),
+    )
+    assert len(list(tmp_path.glob("*/gdn_decode_packed_kernel.cubin"))) == 1
+
+
+@pytest.mark.gpu
+def test_from_a_bad_table_it_comes_within_3_percent_of_the_defaults(path):
+    layer, stock = Layer(hidden=2560), installed_stock()
+    if not any(key.gpu == GPU.name for key in tuning.shipped()):
+        pytest.skip("there are no defaults for this GPU")
+    defaults = {kernel: ladder_for(kernel, layer.shape, GPU) for kernel in OPERATIONS}
+    store.save(table(GPU.name, (16, 32, 128, 128), Schedule(64, 1, 8, lanes=32)))
+    (config := path.with_name("config.json")).write_text(json.dumps(QWEN_4B))
+    start = time.monotonic()
+    print(run(sys.executable, SCRIPT, "tune", config, GDN_DECODE_TUNING=str(path)).stdout)
+    seconds = time.monotonic() - start
+    reload()
+    ratios = {}
+    for kernel, default in defaults.items():
+        for batch in courses.batches(kernel, layer, room := courses.room()):
+            ladders = ladder_for(kernel, layer.shape, GPU), default
+            new, old = map(partial(climb, heads=batch * layer.HV), ladders)
+            heats = (
+                []
+                if new == old
+                else courses.run_heats(kernel, layer, batch, {new, old}, stock, room)
+            )
+            ratios[kernel, batch] = math.prod(
+                (h.ours[new] / h.ours[old]) ** (1 / len(heats)) for h in heats
+            )
+    print(f"{seconds:.0f} s;", {cell: round(r, 3) for cell, r in ratios.items() if r != 1})
+    assert seconds < 180 and max(ratios.values()) <= 1.03
+
+
+@pytest.mark.gpu
+def test_it_works_in_little_memory_and_stops_cleanly(path):
+    torch.cuda.empty_cache()
+    taken = torch.empty(torch.cuda.mem_get_info()[0] - (2 << 30), dtype=torch.uint8, device="cuda")
+    command = [sys.executable, SCRIPT, "tune", "--heads=16,32"]
+    environ = neutral_environ() | {tuning.VARIABLE: str(path)}
+    with subprocess.Popen(command, env=environ, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not tuning.load()[0]:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        said = process.communicate()[1]
+    del taken
+    torch.cuda.empty_cache()
+    assert process.returncode == 130 and "Interrupted" in said and "Traceback" not in said, said
+    assert {key.kernel for key in tuning.load()[0]} >= set(tuning.GROUPS[0])
