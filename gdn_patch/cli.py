@@ -189,6 +189,8 @@ def bench(
         _require_gpu("bench")
         stock, kernels = installed_stock(server, beside), _values(kernel)
         states = _values(state) or (["fp32", "bf16"] if heads else [])
+        with display.waiting("Compiling"):
+            timed.compile_ahead(kernels, layers, states)
         todo = timed.cells(stock, kernels, layers, states, batch or [])
         report = {
             "format": timed.FORMAT,

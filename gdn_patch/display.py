@@ -1,6 +1,7 @@
 """What the commands print for people."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -42,6 +43,10 @@ def error(text: str) -> None:
 
 def progress(work: Sequence[T], label: str) -> Iterable[T]:
     return track(work, label, console=_err, transient=_err.is_terminal)
+
+
+def waiting(label: str) -> AbstractContextManager[object]:
+    return _err.status(label)
 
 
 def _replacements(accepted: dict[str, str], refused: dict[str, str]) -> None:

@@ -1,6 +1,7 @@
 """The `bench` command: ours beside the installed host's kernels."""
 
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,9 +13,10 @@ from gdn_decode.schedule import most_fused_rows, ours_runs
 from gdn_decode.tuning import climb
 
 from . import races, timing
+from .compile_ahead import compilers
 from .inputs import Inputs, Layer, short_name
 from .model import with_states
-from .operations import OPERATIONS
+from .operations import OPERATIONS, applies
 from .peers import Stock, fla_recurrent
 
 FORMAT = 1
@@ -85,6 +87,19 @@ def _cell(
 def _layers(kernel: str, chosen: Sequence[Layer], states: Sequence[str]) -> list[Layer]:
     layers = chosen or (_EVERY_SHAPE if kernel == "packed" else _MODELS)
     return with_states(layers, ["fp32"] if kernel == "recurrent" else states)
+
+
+def compile_ahead(kernels: Sequence[str], layers: Sequence[Layer], states: Sequence[str]) -> None:
+    with compilers(gpu_of(torch.device("cuda"))) as submit:
+        futures.wait(
+            [
+                submit(variant, layer, None)
+                for kernel in kernels or _RACES
+                for layer in _layers(kernel, layers, states)
+                for variant in OPERATIONS
+                if variant.startswith(kernel) and applies(variant, layer)
+            ]
+        )
 
 
 def cells(

@@ -18,7 +18,7 @@ class Race(NamedTuple):
     cycle: int = 1  # rounds after which the work repeats itself
 
 
-def graph_microseconds(race: Race) -> dict[str, float]:
+def graph_microseconds(race: Race, least_cycles: int = 3) -> dict[str, float]:
     """Each one's time per layer in a CUDA graph: the median, over cycles, of a cycle's mean.
 
     Replays take turns, each on a flushed L2 cache. The time of a contestant "overhead" is taken
@@ -40,7 +40,7 @@ def graph_microseconds(race: Race) -> dict[str, float]:
 
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
-    cycles = 1 + max(_REPLAYS // race.cycle, 3)  # the first warms up
+    cycles = 1 + max(_REPLAYS // race.cycle, least_cycles)  # the first warms up
     for _ in range(cycles * race.cycle):
         race.before_round()
         for name, graph in graphs.items():

@@ -49,9 +49,9 @@ def _replay() -> Iterator[Schedule]:
 
 
 def _recurrent(shape: Shape, gpu: Gpu) -> Iterator[Schedule]:
-    for columns, warps in product((32, 16, 64, 8, 128), (4, 2, 8, 1)):
+    for columns, warps, overlaps in product((32, 16, 64), (4, 2, 8, 1), (True, False)):
         if 8 <= columns * shape.K // (warps * gpu.warp_size) <= _MOST_VALUES:
-            yield Schedule(columns, 1, warps, True, lanes=columns // 4)
+            yield Schedule(columns, 1, warps, overlaps, lanes=columns // 4)
 
 
 def candidates(group: tuple[str, ...], shape: Shape, gpu: Gpu) -> list[Schedule]:

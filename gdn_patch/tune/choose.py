@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Collection, Hashable, Mapping
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, product
 from statistics import fmean
 from typing import NamedTuple
 
 from gdn_decode.tuning import Ladder, Rungs, Schedule
 
 _NOISE = math.log(1.01)
+_FINAL_FAMILIES, _NEAR = 3, 1.15
 _LOSING_WEIGHT = 3  # a percent slower than the host costs this many percent more
 
 
@@ -38,6 +39,16 @@ def best_families(families: Mapping[Schedule, Hashable], kernels: Collection[Hea
         return sum(min(_cost(schedule, heats) for schedule in members) for heats in cells)
 
     return sorted(dict.fromkeys(families.values()), key=total)
+
+
+def finalists(families: Mapping[Schedule, Hashable], kernels: Collection[Heats]) -> set[Schedule]:
+    """Of the best families, the schedules that come near their family's best in some heat."""
+    heats = [heat for by_batch in kernels for heats in by_batch.values() for heat in heats]
+    found: set[Schedule] = set()
+    for family, heat in product(best_families(families, kernels)[:_FINAL_FAMILIES], heats):
+        times = {s: time for s, time in heat.ours.items() if families[s] == family}
+        found |= {s for s in times if times[s] <= _NEAR * min(times.values())}
+    return found
 
 
 def ladder(members: Collection[Schedule], by_batch: Heats, HV: int) -> Ladder:

@@ -17,7 +17,7 @@ from ..measure.peers import Stock
 from .choose import Heat
 
 _LEAST_FREE = 1 << 30
-_RACE_SIZE = 16  # a race's memory at most, in rooms
+_RACE_SIZE = 12  # a race's memory at most, in rooms
 _FAST_MEMORY = 2e6  # bytes a microsecond
 
 
@@ -62,7 +62,7 @@ def room() -> int:
 def batches(kernel: str, layer: Layer, room: int) -> list[int]:
     """Past the last one, memory has long been the only limit."""
     row = layer.state_bytes * (races.DRAFT_LENGTH if kernel == "tokens" else 1)
-    most = MOST_FUSED_ROWS if kernel.startswith("step") else max(3 * room // row, 1)
+    most = MOST_FUSED_ROWS if kernel.startswith("step") else max(2 * room // row, 1)
     return [2**n for n in range(10) if 2**n <= most]
 
 
@@ -84,7 +84,7 @@ def run_heats(
         race = course.race(layer, batch, stock, room=room)
         runs = {n: f for n, f in race.contestants.items() if n in (*course.rivals, "overhead")}
         runs |= {str(s): partial(held, s, race.contestants[course.ours]) for s in schedules}
-        times = timing.graph_microseconds(race._replace(contestants=runs))
+        times = timing.graph_microseconds(race._replace(contestants=runs), least_cycles=2)
         rival = min((times[name] for name in course.rivals if name in times), default=None)
         return Heat({schedule: times[str(schedule)] for schedule in schedules}, rival)
 

@@ -18,17 +18,16 @@ from gdn_decode.schedule import key_for, ladder_for
 from gdn_decode.tuning import Contest, Entry, Ladder, Schedule, climb
 
 from ..errors import PatchError
+from ..measure.compile_ahead import Submit, compilers
 from ..measure.inputs import Layer
 from ..measure.operations import applies
 from ..measure.peers import Stock
 from . import choose, courses, store, vet
 from .candidates import candidates
-from .compile_ahead import Submit, compilers
 
 FORMAT = 1
 
-_SECONDS = 130  # for each layer; what is not compiled by its share of them is not tried
-_FINALISTS = 3  # the families that are timed at every batch size
+_SECONDS = 110  # for each layer; what is not compiled by its share of them is not tried
 
 
 @dataclass(frozen=True)
@@ -94,11 +93,10 @@ class Trial:
         return families
 
     def _time(self, families: dict[Schedule, Hashable]) -> dict[str, choose.Heats]:
-        """All schedules at three batch sizes, then the best families at the others."""
+        """All schedules at three batch sizes, then the promising ones at the others."""
         timed: dict[str, choose.Heats] = {kernel: {} for kernel in self.group}
         for first_round in (True, False):
-            ranking = choose.best_families(families, timed.values())
-            finalists = ranking if first_round else ranking[:_FINALISTS]
+            finalists = families if first_round else choose.finalists(families, timed.values())
             for kernel in self.group:
                 batches = courses.batches(kernel, self.layer, self.room)
                 first = {batches[0], batches[len(batches) // 3], batches[-2:][0]}
@@ -106,8 +104,8 @@ class Trial:
                     before = climb(self.before[kernel], batch * self.layer.HV)
                     runners = [
                         schedule
-                        for schedule, family in families.items()
-                        if (family in finalists or schedule == before)
+                        for schedule in families
+                        if (schedule in finalists or schedule == before)
                         and (not schedule.prefetch or "prefetch" in kernel)
                     ]
                     work = kernel, self.layer, batch, runners, self.stock, self.room

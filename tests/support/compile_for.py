@@ -10,9 +10,9 @@ import torch
 import triton
 
 from gdn_decode.schedule import Gpu
+from gdn_patch.measure.compile_ahead import compile_kernel, pretend_to_have
 from gdn_patch.measure.inputs import Layer
 from gdn_patch.measure.operations import OPERATIONS, applies
-from gdn_patch.tune.compile_ahead import compile_kernel, pretend_to_have
 
 LAYERS = [Layer(), Layer(2, 6, state_dtype=torch.bfloat16), Layer(1, 2, 96, 192, torch.float16)]
 

@@ -213,7 +213,7 @@ import multiprocessing, os
 from gdn_decode.schedule import Gpu
 from gdn_decode.tuning import Schedule
 from gdn_patch.measure.inputs import Layer
-from gdn_patch.tune.compile_ahead import compilers
+from gdn_patch.measure.compile_ahead import compilers
 if __name__ == "__main__":
     with compilers(Gpu("cuda", 80, 32)) as submit:
         submit("packed", Layer(1, 1), Schedule(32, 1, 4)).result()

@@ -1,4 +1,4 @@
-"""Fills Triton's cache from other processes, which never touch the GPU, while this one times."""
+"""Fills Triton's cache from other processes, which never touch the GPU."""
 
 import contextlib
 import multiprocessing
@@ -18,12 +18,12 @@ from gdn_decode.launch import Launch
 from gdn_decode.schedule import Gpu
 from gdn_decode.tuning import Schedule
 
-from ..measure.inputs import Inputs, Layer
-from ..measure.operations import OPERATIONS
+from .inputs import Inputs, Layer
+from .operations import OPERATIONS
 
 _MOST_WORKERS = 16
 
-Submit = Callable[[str, Layer, Schedule], Future[None]]
+Submit = Callable[[str, Layer, Schedule | None], Future[None]]
 
 
 def pretend_to_have(gpu: Gpu) -> None:
@@ -72,8 +72,10 @@ def compilers(gpu: Gpu) -> Iterator[Submit]:
     pool = ProcessPoolExecutor(workers, context, _start_worker, (gpu,))
     jobs: dict[object, Future[None]] = {}
 
-    def submit(kernel: str, layer: Layer, schedule: Schedule) -> Future[None]:
-        held = schedule._replace(spare=min(schedule.spare, 1))  # the number is a run-time argument
+    def submit(kernel: str, layer: Layer, held: Schedule | None) -> Future[None]:
+        """None stands for the whole ladder in use."""
+        if held:  # the number of spare turns is a run-time argument
+            held = held._replace(spare=min(held.spare, 1))
         if (job := (kernel, layer, held)) not in jobs:
             try:
                 jobs[job] = pool.submit(_work, kernel, layer, gpu._replace(held=held))
