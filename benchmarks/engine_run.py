@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 PROMPT_TOKENS = 128
-GDN_KERNEL = re.compile(r"gdn|gated_delta|conv1d_update|replayssm")
+GDN_KERNEL = re.compile(r"gdn|gat(ed|ing)_delta|conv1d_update|replayssm")
 
 
 class Profiler:
@@ -55,7 +55,7 @@ def typical_graph(events: list[dict[str, Any]]) -> dict[str, Any]:
     def span(kernels: list[dict[str, Any]]) -> float:
         return max(k["ts"] + k["dur"] for k in kernels) - min(k["ts"] for k in kernels)
 
-    decode = re.compile(r"gdn_decode|gated_delta")
+    decode = re.compile(r"gdn_decode|gat(ed|ing)_delta")
     steps = [ks for ks in replays.values() if any(decode.search(k["name"]) for k in ks)]
     if not steps:
         return {"graph_us": None, "gdn_kernels": {}}

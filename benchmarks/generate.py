@@ -6,6 +6,7 @@ Needs gdn-decode installed, and for its row flash-linear-attention. Only the rec
 """
 
 import argparse
+import inspect
 import statistics
 import sys
 import time
@@ -23,7 +24,11 @@ PROMPT_TOKENS, WARM_TOKENS = 128, 4
 def recurrences(stock: Any) -> dict[str, Any]:
     found = {"PyTorch": stock, "gdn-decode": gdn_decode.layers.fused_recurrent_gated_delta_rule()}
     if fla := fla_recurrent():
-        found["flash-linear-attention"] = fla
+        # Like transformers, pass on only the arguments that it names.
+        names = inspect.signature(fla).parameters
+        found["flash-linear-attention"] = lambda *tensors, **named: fla(
+            *tensors, **{name: value for name, value in named.items() if name in names}
+        )
     return found
 
 

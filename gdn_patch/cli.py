@@ -147,9 +147,9 @@ def check() -> None:
     with _plain_errors():
         if (device := machine.prepare()) == "cpu":
             machine.require_working_interpreter()
-    from .measure.check import cases
+        from .measure.check import cases
 
-    results = [case() for case in display.progress(cases(device), "Checking")]
+        results = [case() for case in display.progress(cases(device), "Checking")]
     display.checked(results, machine.describe(device))
     raise typer.Exit(0 if all(result.outcome.passed for result in results) else 1)
 

@@ -51,17 +51,20 @@ def test_stock_is_never_compared_with_itself(compare):
         compare("other")
 
 
-def test_graph_time_is_the_mean_of_a_cycle_from_the_middle():
+@pytest.mark.parametrize(
+    "kernel", ["gdn_decode_replay_kernel", "fused_sigmoid_gating_delta_rule_update_kernel"]
+)
+def test_graph_time_is_the_mean_of_a_cycle_from_the_middle(kernel):
     events = []
     for step in range(32):
         took = 900 if step < 4 else 170 if step % 16 == 0 else 10  # a ramp, and the flushes
         call = {"args": {"correlation": step}, "ts": 1000 * step}
         events += [
             call | {"name": "cudaGraphLaunch"},
-            call | {"name": "gdn_decode_replay_kernel", "cat": "kernel", "dur": took},
+            call | {"name": kernel, "cat": "kernel", "dur": took},
         ]
     found = engine_run.typical_graph(events)
-    assert found == {"graph_us": 20, "gdn_kernels": {"gdn_decode_replay_kernel": 20}}
+    assert found == {"graph_us": 20, "gdn_kernels": {kernel: 20}}
 
 
 def test_generate_times_each_recurrence_in_its_turn(monkeypatch):

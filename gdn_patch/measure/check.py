@@ -1,7 +1,7 @@
 """The `check` command: the kernels against the reference in float64."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from gdn_decode import reference
 from gdn_decode.launch import INTERPRETED
 
+from ..errors import PatchError
 from .inputs import Inputs, Layer, in_float64
 from .operations import FEW_ROWS, OPERATIONS, Arguments, applies
 
@@ -43,7 +44,7 @@ class Error:
 class Outcome:
     output: Error
     state: Error
-    first_rows: tuple[Tensor, Tensor]  # the outputs and states of the first FEW_ROWS
+    first_rows: tuple[Tensor, ...]  # the outputs and states of the first FEW_ROWS
 
     @property
     def passed(self) -> bool:
@@ -132,7 +133,14 @@ def run(kernel: str, layer: Layer, batch: int, device: str, rows: int | None = N
 
 
 def _result(kernel: str, layer: Layer, batch: int, device: str) -> Result:
-    return Result(kernel, layer, batch, run(kernel, layer, batch, device))
+    try:
+        outcome = run(kernel, layer, batch, device)
+    except torch.OutOfMemoryError as error:
+        raise PatchError(
+            "The GPU ran out of memory. Stop the server, or pick another GPU with "
+            "CUDA_VISIBLE_DEVICES."
+        ) from error
+    return Result(kernel, layer, batch, replace(outcome, first_rows=()))
 
 
 def cases(device: str) -> list[Callable[[], Result]]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-_REPLAYS = 15
+REPLAYS = 15
 FLUSH_BYTES = 256 << 20  # several times any L2 cache
 
 
@@ -18,7 +18,9 @@ class Race(NamedTuple):
     cycle: int = 1  # rounds after which the work repeats itself
 
 
-def graph_microseconds(race: Race, least_cycles: int = 3) -> dict[str, float]:
+def graph_microseconds(
+    race: Race, replays: int = REPLAYS, least_cycles: int = 3
+) -> dict[str, float]:
     """Each one's time per layer in a CUDA graph: the median, over cycles, of a cycle's mean.
 
     Replays take turns, each on a flushed L2 cache. The time of a contestant "overhead" is taken
@@ -40,7 +42,7 @@ def graph_microseconds(race: Race, least_cycles: int = 3) -> dict[str, float]:
 
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
-    cycles = 1 + max(_REPLAYS // race.cycle, least_cycles)  # the first warms up
+    cycles = 1 + max(replays // race.cycle, least_cycles)  # the first warms up
     for _ in range(cycles * race.cycle):
         race.before_round()
         for name, graph in graphs.items():
@@ -64,7 +66,7 @@ def python_microseconds(contestants: Mapping[str, Callable[[], object]]) -> dict
     """Each one's median time on the CPU per eager call, while the GPU keeps up."""
     calls = 100
     samples: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(_REPLAYS):
+    for _ in range(REPLAYS):
         for name, run in contestants.items():
             torch.cuda.synchronize()
             start = time.perf_counter()

@@ -33,7 +33,7 @@ def _step(tiles: tuple[tuple[int, int], ...], lanes: tuple[int, ...]) -> Iterato
 
 
 def _tokens(shape: Shape, gpu: Gpu) -> Iterator[Schedule]:
-    for schedule in _banded(shape, gpu, (2, 4, 1), ((16, 1), (32, 1), (8, 1))):
+    for schedule in _banded(shape, gpu, (2, 4, 1), ((16, 1), (32, 1), (8, 1), (64, 1))):
         yield schedule
         if schedule.rows == 8 * schedule.warps:  # the limit costs only the loop over several tokens
             yield schedule._replace(registers=80)
@@ -44,7 +44,7 @@ def _replay() -> Iterator[Schedule]:
         *((32, 4, 4, 128), (32, 4, 1, None), (16, 1, 2, None), (16, 1, 1, None)),
         *((32, 4, 2, 128), (16, 2, 4, 128), (16, 2, 1, None)),
     ):
-        for spare in (0,) if tiles == 1 else (0, 2, 8) if tiles == 2 else (0, 4, 8, 18):
+        for spare in (0,) if tiles == 1 else (0, 2) if tiles == 2 else (0, 4, 8, 18):
             yield Schedule(rows, tiles, warps, True, lanes=8, registers=registers, spare=spare)
 
 

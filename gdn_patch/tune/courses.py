@@ -63,7 +63,11 @@ def batches(kernel: str, layer: Layer, room: int) -> list[int]:
     """Past the last one, memory has long been the only limit."""
     row = layer.state_bytes * (races.DRAFT_LENGTH if kernel == "tokens" else 1)
     most = MOST_FUSED_ROWS if kernel.startswith("step") else max(2 * room // row, 1)
-    return [2**n for n in range(10) if 2**n <= most]
+    found = [2**n for n in range(10)]
+    if kernel.startswith(("packed", "tokens")):
+        # While a launch only just fills the GPU, the best schedule changes quickly.
+        found += [3 * batch for batch in found if 64 < 3 * batch * layer.HV <= 512]
+    return sorted(batch for batch in found if batch <= most)
 
 
 def run_heats(
@@ -84,7 +88,9 @@ def run_heats(
         race = course.race(layer, batch, stock, room=room)
         runs = {n: f for n, f in race.contestants.items() if n in (*course.rivals, "overhead")}
         runs |= {str(s): partial(held, s, race.contestants[course.ours]) for s in schedules}
-        times = timing.graph_microseconds(race._replace(contestants=runs), least_cycles=2)
+        # A time that is the difference of two needs more replays.
+        replays = timing.REPLAYS if "overhead" in runs else 7
+        times = timing.graph_microseconds(race._replace(contestants=runs), replays, least_cycles=2)
         rival = min((times[name] for name in course.rivals if name in times), default=None)
         return Heat({schedule: times[str(schedule)] for schedule in schedules}, rival)
 

@@ -14,7 +14,7 @@ import torch
 
 from gdn_decode import tuning
 from gdn_decode.launch import gpu_of
-from gdn_decode.schedule import key_for, ladder_for
+from gdn_decode.schedule import default_ladder, key_for, ladder_for
 from gdn_decode.tuning import Contest, Entry, Ladder, Schedule, climb
 
 from ..errors import PatchError
@@ -58,7 +58,11 @@ class Trial:
         self.group, self.layer, self.device = group, layer, device
         self.stock, self.room, self.gpu = stock, room, gpu_of(torch.device(device))
         self.before = {kernel: ladder_for(kernel, layer.shape, self.gpu) for kernel in group}
-        self.in_use = [schedule for ladder in self.before.values() for _, schedule in ladder]
+        ladders = [
+            *(default_ladder(k, layer.shape, self.gpu) for k in group),
+            *self.before.values(),
+        ]
+        self.in_use = [schedule for ladder in ladders for _, schedule in ladder]
         found = [*self.in_use, *candidates(group, layer.shape, self.gpu)]
         self.schedules = list(dict.fromkeys(found))
         self.dropped: Counter[str] = Counter()
@@ -96,6 +100,8 @@ class Trial:
         """All schedules at three batch sizes, then the promising ones at the others."""
         timed: dict[str, choose.Heats] = {kernel: {} for kernel in self.group}
         for first_round in (True, False):
+            if not (first_round or all(timed.values())):
+                raise torch.OutOfMemoryError
             finalists = families if first_round else choose.finalists(families, timed.values())
             for kernel in self.group:
                 batches = courses.batches(kernel, self.layer, self.room)
@@ -111,8 +117,6 @@ class Trial:
                     work = kernel, self.layer, batch, runners, self.stock, self.room
                     if heats := courses.run_heats(*work):
                         timed[kernel][batch] = heats
-        if not all(timed.values()):
-            raise torch.OutOfMemoryError
         return timed
 
     def _rows(self, kernel: str, ladder: Ladder, by_batch: choose.Heats) -> Iterator[Row]:
@@ -128,8 +132,7 @@ class Trial:
     def run(self, deadline: float) -> Result:
         families = self._vet(deadline)
         timed = self._time(families)
-        winner = choose.best_families(families, timed.values())[0]
-        members = [schedule for schedule in families if families[schedule] == winner]
+        members = choose.winners(families, timed.values())
         entries, all_rows = {}, []
         for kernel, by_batch in timed.items():
             ladder = choose.ladder(members, by_batch, self.layer.HV)

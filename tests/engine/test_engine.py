@@ -87,6 +87,7 @@ def reports(model, tmp_path_factory):
             [sys.executable, ROOT / "tests/support/engine_scenarios.py", json.dumps(job), result],
             env=os.environ
             | {"PYTHONPATH": our_path(), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+            | {"VLLM_TRITON_FORCE_FIRST_CONFIG": "1"}  # autotuning the prefill would take minutes
             | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

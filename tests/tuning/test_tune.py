@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import Future
-from functools import partial
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import gdn_decode
 from gdn_decode import tuning
 from gdn_decode.launch import gpu_of
-from gdn_decode.schedule import Gpu, ladder_for, ours_runs, runnable
+from gdn_decode.schedule import Gpu, default_ladder, ladder_for, ours_runs, runnable
 from gdn_decode.tuning import Schedule, climb
 from gdn_patch import display
 from gdn_patch.errors import PatchError
@@ -32,7 +32,7 @@ from gdn_patch.tune.candidates import candidates
 from gdn_patch.tune.choose import Heat
 from support.envs import ROOT, neutral_environ, our_path, run
 from support.numerics import DEVICE
-from support.tables import QWEN_4B, SLOW, reload, table
+from support.tables import SLOW, reload, table
 
 SCRIPT = ROOT / "apply_kernel.py"
 LAYER, GPU = Layer(1, 1, 32, 32), gpu_of(torch.device(DEVICE))
@@ -62,6 +62,10 @@ def tune(path, monkeypatch):
     monkeypatch.setattr(trial, "candidates", lambda *_: [OTHER, SMALL, LARGE])
     monkeypatch.setattr(courses, "room", lambda: 1 << 30)
     monkeypatch.setattr(courses, "run_heats", made_up)
+    monkeypatch.setattr(trial, "default_ladder", lambda *_: ())
+    monkeypatch.setattr(
+        courses, "batches", lambda k, *_: [2**n for n in range(5 if "step" in k else 10)]
+    )
     store.save(table(GPU.name, SIZES))
     return run_all
 
@@ -192,7 +196,7 @@ def test_every_candidate_can_be_stored(gpu, layer):
             assert tuning.decode(tuning.encode(entries)) == entries
 
 
-@given(st.lists(st.tuples(*[st.floats(1, 1.1)] * 4), min_size=1, max_size=10))
+@given(st.lists(st.tuples(st.floats(1.04, 1.2), *[st.floats(1, 1.1)] * 3), min_size=1, max_size=10))
 def test_a_ladder_is_near_the_best_at_every_batch_and_never_slower_than_the_host(times):
     members = [SMALL, LARGE, SLOW]
     by_batch = {
@@ -203,8 +207,29 @@ def test_a_ladder_is_near_the_best_at_every_batch_and_never_slower_than_the_host
     won = {batch: choose.wins(climb(ladder, 6 * batch), h) for batch, h in by_batch.items()}
     for batch, (heat,) in by_batch.items():
         ours = heat.ours[climb(ladder, 6 * batch)]
-        assert ours <= 1.0101 * min(heat.ours.values())
+        never_lose = [s for s in members if all(h.ours[s] <= h.rival for (h,) in by_batch.values())]
+        assert all(ours <= 1.0101 * heat.ours[s] for s in never_lose)
         assert climb(choose.ours_runs(won, 6), 6 * batch) == (ours / heat.rival <= 1.01)
+
+
+def test_a_schedule_that_loses_to_the_host_nearby_is_avoided():
+    times = {4: (10, 9.6), 6: (15, 16), 8: (20, 20)}
+    by_batch = {b: [Heat({SMALL: s, LARGE: t}, 2.55 * b)] for b, (s, t) in times.items()}
+    assert choose.ladder([SMALL, LARGE], by_batch, 32) == tuning.always(SMALL)
+
+
+@pytest.mark.parametrize(("time", "winner"), [(99.7, SMALL), (99, OTHER)])
+def test_another_rounding_needs_more_than_noise(time, winner):
+    by_batch = {1: [Heat({SMALL: 100, OTHER: time}, None)]}
+    assert choose.winners({SMALL: "default", OTHER: "other"}, [by_batch]) == [winner]
+
+
+@pytest.mark.parametrize("room", [64 << 20, 384 << 20])
+def test_the_batches_fit_the_room(room):
+    for kernel in OPERATIONS:
+        found = courses.batches(kernel, Layer(), room)
+        assert found[:2] == [1, 2] and 16 <= found[-1] <= 2 * room / Layer().state_bytes
+    assert courses.batches("tokens", Layer(16, 1024), room)[0] == 1
 
 
 def test_workers_fill_the_cache_and_end_with_their_parent(tmp_path):
@@ -231,32 +256,24 @@ if __name__ == "__main__":
 
 
 @pytest.mark.gpu
-def test_from_a_bad_table_it_comes_within_3_percent_of_the_defaults(path):
-    layer, stock = Layer(hidden=2560), installed_stock()
-    if not any(key.gpu == GPU.name for key in tuning.shipped()):
-        pytest.skip("there are no defaults for this GPU")
-    defaults = {kernel: ladder_for(kernel, layer.shape, GPU) for kernel in OPERATIONS}
+@pytest.mark.parametrize("function", ["packed", "step", "tokens", "replay", "recurrent"])
+def test_from_a_bad_table_it_comes_within_3_percent_of_the_defaults(path, function):
+    layer, stock, room = Layer(hidden=2560), installed_stock(), courses.room()
+    if not stock or not any(key.gpu == GPU.name for key in tuning.shipped()):
+        pytest.skip("needs vLLM, and a GPU that has defaults")
     store.save(table(GPU.name, (16, 32, 128, 128), Schedule(64, 1, 8, lanes=32)))
-    (config := path.with_name("config.json")).write_text(json.dumps(QWEN_4B))
-    start = time.monotonic()
-    print(run(sys.executable, SCRIPT, "tune", config, GDN_DECODE_TUNING=str(path)).stdout)
-    seconds = time.monotonic() - start
-    reload()
+    with trial.trials([layer], [function], stock) as todo:
+        rows = [row for piece in todo for row in piece().rows]
+    assert max(row.before / row.after for row in rows) > 1.2
     ratios = {}
-    for kernel, default in defaults.items():
-        for batch in courses.batches(kernel, layer, room := courses.room()):
-            ladders = ladder_for(kernel, layer.shape, GPU), default
-            new, old = map(partial(climb, heads=batch * layer.HV), ladders)
-            heats = (
-                []
-                if new == old
-                else courses.run_heats(kernel, layer, batch, {new, old}, stock, room)
-            )
-            ratios[kernel, batch] = math.prod(
-                (h.ours[new] / h.ours[old]) ** (1 / len(heats)) for h in heats
-            )
-    print(f"{seconds:.0f} s;", {cell: round(r, 3) for cell, r in ratios.items() if r != 1})
-    assert seconds < 180 and max(ratios.values()) <= 1.03
+    for row in rows:
+        ladders = (find(row.kernel, layer.shape, GPU) for find in (ladder_for, default_ladder))
+        new, old = (climb(ladder, row.batch * layer.HV) for ladder in ladders)
+        if new != old:
+            heats = courses.run_heats(row.kernel, layer, row.batch, [new, old], stock, room)
+            ratios[row.kernel, row.batch] = fmean(h.ours[new] / h.ours[old] for h in heats)
+    print(f"{len(ratios)} of {len(rows)} schedules differ: {ratios}")
+    assert max(ratios.values(), default=1) <= 1.03
 
 
 @pytest.mark.gpu

@@ -75,31 +75,32 @@ def _shipped(key: tuning.Key, gpu: Gpu) -> Entry | None:
     return table[nearest] if nearest else None
 
 
-def _entries(kernel: str, shape: Shape, gpu: Gpu) -> list[Entry]:
-    key = key_for(kernel, shape, gpu)
-    return [entry for entry in (tuning.users().get(key), _shipped(key, gpu)) if entry]
-
-
 def runnable(schedule: Schedule, gpu: Gpu) -> Schedule:
     if not gpu.overlaps_launches:
         schedule = schedule._replace(dependent_launch=False, prefetch=False)
     return schedule if gpu.backend == "cuda" else schedule._replace(registers=None)
 
 
+def default_ladder(kernel: str, shape: Shape, gpu: Gpu) -> Ladder:
+    entry = _shipped(key_for(kernel, shape, gpu), gpu)
+    return entry.ladder if entry else _rule_of_thumb(kernel, shape, gpu)
+
+
 def ladder_for(kernel: str, shape: Shape, gpu: Gpu) -> Ladder:
     if gpu.held:
         ladder = always(gpu.held)
-    elif entries := _entries(kernel, shape, gpu):
-        ladder = entries[0].ladder
+    elif entry := tuning.users().get(key_for(kernel, shape, gpu)):
+        ladder = entry.ladder
     else:
-        return _rule_of_thumb(kernel, shape, gpu)
+        ladder = default_ladder(kernel, shape, gpu)
     return tuple((most, runnable(schedule, gpu)) for most, schedule in ladder)
 
 
 def ours_runs(kernel: str, shape: Shape, gpu: Gpu, host: str) -> Rungs[bool]:
     """Where ours should replace this host's kernel. Without a contest, only packed does."""
-    for entry in _entries(kernel, shape, gpu):
-        if host in entry.hosts:
+    key = key_for(kernel, shape, gpu)
+    for entry in (tuning.users().get(key), _shipped(key, gpu)):
+        if entry and host in entry.hosts:
             return entry.hosts[host].ours_runs
     return always(kernel.startswith("packed") or gpu.backend == "interpreter")
 
