@@ -49,7 +49,8 @@ def _replay() -> Iterator[Schedule]:
 
 
 def _recurrent(shape: Shape, gpu: Gpu) -> Iterator[Schedule]:
-    for columns, warps, overlaps in product((32, 16, 64), (4, 2, 8, 1), (True, False)):
+    # No strip under 128 bytes: it wins at some small batches, but costs 4% at all large ones.
+    for columns, warps, overlaps in product((32, 64), (4, 2, 8), (True, False)):
         if 8 <= columns * shape.K // (warps * gpu.warp_size) <= _MOST_VALUES:
             yield Schedule(columns, 1, warps, overlaps, lanes=columns // 4)
 

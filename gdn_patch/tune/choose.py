@@ -10,7 +10,7 @@ from gdn_decode.tuning import Ladder, Rungs, Schedule
 
 _NOISE = math.log(1.01)
 _FINAL_FAMILIES, _NEAR = 3, 1.15
-_LOSING_WEIGHT = 2  # a percent slower than the host costs this many percent more
+_LOSING_WEIGHT = 3  # a percent slower than the host costs this many percent more
 
 
 class Heat(NamedTuple):
@@ -24,20 +24,11 @@ Heats = dict[int, list[Heat]]  # by batch size
 Families = Mapping[Schedule, Hashable]
 
 
-def _penalty(schedule: Schedule, heats: list[Heat]) -> float:
-    behind = (heat.ours.get(schedule, 0) / (heat.rival or math.inf) for heat in heats)
-    return _LOSING_WEIGHT * fmean(math.log(max(ratio, 1)) for ratio in behind)
-
-
-def _cost(schedule: Schedule, by_batch: Heats, batch: int) -> float:
-    """Losing at a neighbour counts too: a rung also serves the untimed batches on the way there."""
-    if schedule not in by_batch[batch][0].ours:
+def _cost(schedule: Schedule, heats: list[Heat]) -> float:
+    if schedule not in heats[0].ours:
         return math.inf
-    batches = sorted(by_batch)
-    place = batches.index(batch)
-    around = batches[max(place - 1, 0) : place + 2]
-    own = fmean(math.log(heat.ours[schedule]) for heat in by_batch[batch])
-    return own + sum(_penalty(schedule, by_batch[other]) for other in around)
+    times = [(heat.ours[schedule], heat.rival or math.inf) for heat in heats]
+    return fmean(math.log(t) + _LOSING_WEIGHT * math.log(max(t / rival, 1)) for t, rival in times)
 
 
 def _family_costs(families: Families, kernels: Collection[Heats]) -> dict[Hashable, float]:
@@ -45,8 +36,8 @@ def _family_costs(families: Families, kernels: Collection[Heats]) -> dict[Hashab
 
     def cost(family: Hashable) -> float:
         members = [schedule for schedule in families if families[schedule] == family]
-        cells = [(by_batch, batch) for by_batch in kernels for batch in by_batch]
-        return fmean(min(_cost(schedule, *cell) for schedule in members) for cell in cells)
+        cells = [heats for by_batch in kernels for heats in by_batch.values()]
+        return fmean(min(_cost(schedule, heats) for schedule in members) for heats in cells)
 
     return {family: cost(family) for family in dict.fromkeys(families.values())}
 
@@ -73,8 +64,8 @@ def finalists(families: Families, kernels: Collection[Heats]) -> set[Schedule]:
 def ladder(members: Collection[Schedule], by_batch: Heats, HV: int) -> Ladder:
     """As few rungs as keep each batch within the noise of its best: a server compiles them all."""
     spans: list[tuple[list[int], list[Schedule]]] = []
-    for batch in sorted(by_batch):
-        costs = {schedule: _cost(schedule, by_batch, batch) for schedule in members}
+    for batch, heats in sorted(by_batch.items()):
+        costs = {schedule: _cost(schedule, heats) for schedule in members}
         good = [s for s in members if costs[s] <= min(costs.values()) + _NOISE]
         if spans and (shared := [s for s in spans[-1][1] if s in good]):
             spans[-1] = [*spans[-1][0], batch], shared
@@ -82,7 +73,7 @@ def ladder(members: Collection[Schedule], by_batch: Heats, HV: int) -> Ladder:
             spans.append(([batch], good))
     limits = [int(HV * math.sqrt(low[-1] * high[0])) for (low, _), (high, _) in pairwise(spans)]
     rungs = [
-        min(good, key=lambda s: sum(_cost(s, by_batch, batch) for batch in batches))
+        min(good, key=lambda s: sum(_cost(s, by_batch[batch]) for batch in batches))
         for batches, good in spans
     ]
     return tuple(zip([*limits, math.inf], rungs, strict=True))

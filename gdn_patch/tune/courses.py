@@ -64,7 +64,7 @@ def batches(kernel: str, layer: Layer, room: int) -> list[int]:
     row = layer.state_bytes * (races.DRAFT_LENGTH if kernel == "tokens" else 1)
     most = MOST_FUSED_ROWS if kernel.startswith("step") else max(2 * room // row, 1)
     found = [2**n for n in range(10)]
-    if kernel.startswith(("packed", "tokens")):
+    if kernel.startswith(("packed", "tokens", "recurrent")):
         # While a launch only just fills the GPU, the best schedule changes quickly.
         found += [3 * batch for batch in found if 64 < 3 * batch * layer.HV <= 512]
     return sorted(batch for batch in found if batch <= most)

@@ -207,15 +207,8 @@ def test_a_ladder_is_near_the_best_at_every_batch_and_never_slower_than_the_host
     won = {batch: choose.wins(climb(ladder, 6 * batch), h) for batch, h in by_batch.items()}
     for batch, (heat,) in by_batch.items():
         ours = heat.ours[climb(ladder, 6 * batch)]
-        never_lose = [s for s in members if all(h.ours[s] <= h.rival for (h,) in by_batch.values())]
-        assert all(ours <= 1.0101 * heat.ours[s] for s in never_lose)
+        assert ours <= 1.0101 * min(heat.ours.values())
         assert climb(choose.ours_runs(won, 6), 6 * batch) == (ours / heat.rival <= 1.01)
-
-
-def test_a_schedule_that_loses_to_the_host_nearby_is_avoided():
-    times = {4: (10, 9.6), 6: (15, 16), 8: (20, 20)}
-    by_batch = {b: [Heat({SMALL: s, LARGE: t}, 2.55 * b)] for b, (s, t) in times.items()}
-    assert choose.ladder([SMALL, LARGE], by_batch, 32) == tuning.always(SMALL)
 
 
 @pytest.mark.parametrize(("time", "winner"), [(99.7, SMALL), (99, OTHER)])
