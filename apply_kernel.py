@@ -1,4 +1,4 @@
-"""Put gdn-decode's kernels into vLLM, and take them out again: python apply_kernel.py --help"""
+"""Put gdn-decode's kernels into vLLM or SGLang, and take them out again. See --help."""
 
 import sys
 from pathlib import Path

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from gdn_decode import tuning
 from support.envs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,6 +25,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [heading.replace(" ", "-") for heading in headings]
+
+
+def test_the_example_of_a_tuning_table_opens():
+    (text,) = re.findall(r"```json\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.S)
+    assert len(tuning.decode(text.encode())) == 1
 
 
 def test_ci_ends_with_the_readmes_test_command():

@@ -47,7 +47,10 @@ def _courses(kernel: str, stock: Stock | None) -> list[Course]:
 
 def room() -> int:
     """The bytes of state that a race goes through: fewer where memory is short or slow."""
-    free = torch.cuda.mem_get_info()[0]
+    try:
+        free = torch.cuda.mem_get_info()[0]
+    except torch.AcceleratorError:  # there is not even room for a context
+        free = 0
     if free < _LEAST_FREE:
         raise PatchError(
             f"`tune` needs {_LEAST_FREE >> 20} MiB of GPU memory, and {free >> 20} are free. "

@@ -59,13 +59,13 @@ def test_an_entry_holds_only_for_its_gpu_shape_and_host(path):
 @pytest.mark.parametrize("layer", [Layer(4, 16), Layer(16, 64, state_dtype=BF16)], ids=str)
 def test_the_defaults_cover_every_kernel(name, layer):
     gpu = Gpu("cuda", 90, 32, name)
-    assert origin(layer.shape, gpu) == "its own defaults"
+    assert origin(SHAPE, gpu) == "its own defaults" and not origin(layer.shape, gpu)
     for kernel in (kernel for kernel in OPERATIONS if applies(kernel, layer)):
         ladders = [
             e.ladder for k, e in tuning.shipped().items() if (k.gpu, k.kernel) == (name, kernel)
         ]
         assert ladder_for(kernel, layer.shape, gpu) in ladders
-    assert not origin(replace(layer, K=96).shape, gpu)
+    assert ours_runs("tokens", replace(layer, K=96).shape, gpu, "vllm") == always(False)
 
 
 def test_other_hoppers_borrow_the_h100s_but_count_as_not_measured():

@@ -225,6 +225,12 @@ def test_the_batches_fit_the_room(room):
     assert courses.batches("tokens", Layer(16, 1024), room)[0] == 1
 
 
+def test_a_full_gpu_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (900 << 20, 80 << 30))
+    with pytest.raises(PatchError, match="900 are free"):
+        courses.room()
+
+
 def test_workers_fill_the_cache_and_end_with_their_parent(tmp_path):
     (script := tmp_path / "parent.py").write_text("""
 import multiprocessing, os

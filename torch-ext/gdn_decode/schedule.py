@@ -112,12 +112,11 @@ def most_fused_rows(fuses: Rungs[bool], HV: int) -> int:
 
 
 def origin(shape: Shape, gpu: Gpu) -> str | None:
-    """Where the packed function's schedules come from, if they were measured on this GPU."""
+    """Where the packed function's schedules come from, if they were timed for this very case."""
     key = key_for("packed", shape, gpu)
     if key in tuning.users():
         return str(tuning.path())
-    measured = any(other.gpu == gpu.name for other in tuning.shipped()) and _shipped(key, gpu)
-    return "its own defaults" if measured else None
+    return "its own defaults" if key in tuning.shipped() else None
 
 
 def _power_of_2(at_least: int) -> int:
