@@ -140,7 +140,7 @@ def _result(kernel: str, layer: Layer, batch: int, device: str) -> Result:
             "The GPU ran out of memory. Stop the server, or pick another GPU with "
             "CUDA_VISIBLE_DEVICES."
         ) from error
-    return Result(kernel, layer, batch, replace(outcome, first_rows=()))
+    return Result(kernel.removeprefix("replay, "), layer, batch, replace(outcome, first_rows=()))
 
 
 def cases(device: str) -> list[Callable[[], Result]]:

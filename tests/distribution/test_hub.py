@@ -6,10 +6,16 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
+from gdn_decode.launch import gpu_of
+from gdn_decode.tuning import Schedule, encode
 from support import mock_hub
 from support.envs import ROOT, our_path, run
+from support.numerics import DEVICE, QWEN
+from support.tables import table
 
+TUNED = Schedule(64, 2, 16)
 REPO = "someone/gdn-decode"
 STAGE = ROOT / "scripts/stage_hub.py"
 
@@ -47,7 +53,7 @@ def test_staging_never_writes_over_anything(staged):
     assert "elsewhere" in run(sys.executable, STAGE, ROOT / "docs/out", expect=2).output
 
 
-def test_get_kernel_gives_a_working_function_beside_the_pip_copy(hub):
+def test_get_kernel_gives_a_working_function_beside_the_pip_copy(hub, tmp_path):
     program = f"""
 import torch
 from kernels import get_kernel
@@ -60,7 +66,13 @@ assert kernel.__file__.startswith({hub["HF_HOME"]!r})
 function = kernel.fused_recurrent_gated_delta_rule_packed_decode
 for f in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
     assert_packed_is_right(Inputs(QWEN, DEVICE).packed(2), f)
+gpu = kernel.launch.gpu_of(torch.device(DEVICE))
+assert kernel.schedule.ladder_for("packed", QWEN.shape, gpu)[0][1] == {tuple(TUNED)}
+assert kernel.tuning.shipped() == gdn_decode.tuning.shipped()
 """
+    gpu = gpu_of(torch.device(DEVICE)).name
+    (tuned := tmp_path / "tuning.json").write_bytes(encode(table(gpu, QWEN.shape[:4], TUNED)))
+    hub |= {"GDN_DECODE_TUNING": str(tuned)}
     path = f"{our_path()}:{ROOT}/tests"
     assert "digest" not in run(sys.executable, "-c", program, PYTHONPATH=path, **hub).output
 

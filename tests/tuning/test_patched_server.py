@@ -13,7 +13,7 @@ from gdn_patch.hosts import routing
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.measure.inputs import Inputs, Layer
 from gdn_patch.tune import store
-from support.numerics import DEVICE
+from support.numerics import DEVICE, assert_packed_is_right
 from support.tables import table
 
 SIZES = (1, 2, 16, 16)  # as in worker.py
@@ -77,6 +77,12 @@ def test_batch_invariance_gets_one_kernel_for_all_batches(
     for batch in (1, 2, 1):
         packed(**Inputs(Layer(*SIZES), DEVICE).packed(batch))
     assert seen == stock_rows
+
+
+def test_a_host_can_compile_through_the_routing(fresh):
+    packed = routing.packed(VLLM, VLLM.rows[-1], stock=None)
+    compiled = torch.compile(packed, fullgraph=True, backend="aot_eager")
+    assert_packed_is_right(Inputs(Layer(*SIZES), DEVICE).packed(2), compiled)
 
 
 @pytest.mark.parametrize(
