@@ -7,6 +7,9 @@ import pytest
 
 from support.envs import ROOT, our_path
 
+# Its tile fits, but ptxas spills a few words to stay at 168 registers. Even so, it was the fastest.
+WON_WITH_A_SPILL = "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,"
+
 
 @pytest.mark.parametrize("target", ["cuda 80", "cuda 90", "cuda 100", "cuda 121", "hip gfx942"])
 def test_every_schedule_compiles_to_sound_code(target):
@@ -16,8 +19,8 @@ def test_every_schedule_compiles_to_sound_code(target):
     assert len(lines) >= 19
     for kernel in map(json.loads, lines):
         assert kernel["wide_loads"] and kernel["waits"], kernel
-        # sm_90's schedules won a race, and one did so with four registers spilled.
-        assert not kernel["qwen"] or kernel["spilled"] <= (16 if target == "cuda 90" else 0), kernel
+        allowed = 32 if target == "cuda 90" and kernel["name"].startswith(WON_WITH_A_SPILL) else 0
+        assert not kernel["qwen"] or kernel["spilled"] <= allowed, kernel
         # While the previous kernel runs: no writes ever, and no reads without the promise.
         assert not kernel["acts_early"], kernel
         assert kernel["promised"] or not kernel["loads_early"], kernel

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gdn_decode import reference
-from gdn_patch.hosts import serving, vllm, vllm_half_reads
+from gdn_patch.hosts import routing, vllm, vllm_half_reads
 from gdn_patch.measure.check import HALF_READS_ERROR
 from gdn_patch.measure.inputs import Inputs, Layer, in_float64
 from support.envs import edit
@@ -65,7 +65,7 @@ def build(monkeypatch, *, replay=True, state=FP32, policy="fcfs", caching=True):
 
     module = SimpleNamespace(MambaHybridModelState=ModelState)
     monkeypatch.setitem(sys.modules, ROW.modules["model state"], module)
-    serving.say_once.cache_clear()
+    routing.say_once.cache_clear()
     config = SimpleNamespace(scheduler_config=SimpleNamespace(policy=policy))
     layer = SimpleNamespace(
         **{"use_replayssm": replay, "head_k_dim": 128, "vllm_config": config},

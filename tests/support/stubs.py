@@ -48,10 +48,11 @@ class StubModule(ModuleType):
 
 
 class Finder:
-    """Last on the list, so it is asked only for modules that are not on disk."""
+    def __init__(self, *packages):
+        self.packages = packages
 
     def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ("vllm", "sglang", "transformers"):
+        if name.partition(".")[0] in self.packages:
             return ModuleSpec(name, self, is_package=True)
 
     def create_module(self, spec):
@@ -62,4 +63,5 @@ class Finder:
 
 
 def install():
-    sys.meta_path.append(Finder())
+    sys.meta_path.insert(0, Finder("transformers"))  # the real one would import `kernels`
+    sys.meta_path.append(Finder("vllm", "sglang"))  # asked only for modules that are not on disk
