@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,7 @@ from support.envs import NO_TUNING
 # Not the table that `tune` may have stored on this machine.
 os.environ["GDN_DECODE_TUNING"] = NO_TUNING
 machine.prepare()  # without a GPU, turns on Triton's interpreter before any kernel is defined
+gc.freeze()  # so that collections skip all of torch
 
 settings.register_profile(
     "seeded",

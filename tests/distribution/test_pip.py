@@ -18,7 +18,7 @@ def git_url(source_copy):
 
 @pytest.mark.parametrize("source", ["wheel", "git_url"])
 def test_it_installs_and_runs_outside_the_checkout(request, env, tmp_path, source):
-    install = ["-m", "pip", "--python", env.python, "install"]
+    install = ["-m", "pip", "--python", env.python, "install", "--no-compile"]
     run(sys.executable, *install, request.getfixturevalue(source))
     command = env.folder / "bin/gdn-decode"
     assert "Not patched" in run(command, "status", cwd=tmp_path, expect=1).output

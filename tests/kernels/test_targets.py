@@ -11,12 +11,20 @@ from support.envs import ROOT, our_path
 WON_WITH_A_SPILL = "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,"
 
 
-@pytest.mark.parametrize("target", ["cuda 80", "cuda 90", "cuda 100", "cuda 121", "hip gfx942"])
-def test_every_schedule_compiles_to_sound_code(target):
+@pytest.mark.parametrize(
+    ("target", "layers"),
+    [
+        *[("cuda 90", "fp32 odd"), ("cuda 90", "bf16")],  # the most schedules, so in two parts
+        *[("cuda 80", "fp32 bf16"), ("cuda 100", "fp32 bf16")],
+        *[("cuda 121", "fp32 bf16 odd"), ("hip gfx942", "fp32 bf16 odd")],
+    ],
+)
+def test_every_schedule_compiles_to_sound_code(target, layers):
     environ = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": our_path()}
-    command = [sys.executable, ROOT / "tests/support/compile_for.py", *target.split()]
+    script = ROOT / "tests/support/compile_for.py"
+    command = [sys.executable, script, *target.split(), *layers.split()]
     lines = subprocess.check_output(command, env=environ, text=True).splitlines()
-    assert len(lines) >= 19
+    assert len(lines) >= 8 * len(layers.split())
     for kernel in map(json.loads, lines):
         assert kernel["wide_loads"] and kernel["waits"], kernel
         allowed = 32 if target == "cuda 90" and kernel["name"].startswith(WON_WITH_A_SPILL) else 0

@@ -1,4 +1,4 @@
-"""Compile each kernel's schedules for a GPU that is not here: compile_for.py BACKEND ARCH"""
+"""Compile all schedules for a GPU that is not here: compile_for.py BACKEND ARCH LAYER..."""
 
 import json
 import re
@@ -14,7 +14,11 @@ from gdn_patch.measure.compile_ahead import compile_kernel, pretend_to_have
 from gdn_patch.measure.inputs import Layer
 from gdn_patch.measure.operations import OPERATIONS, applies
 
-LAYERS = [Layer(), Layer(2, 6, state_dtype=torch.bfloat16), Layer(1, 2, 96, 192, torch.float16)]
+LAYERS = {
+    "fp32": Layer(),
+    "bf16": Layer(2, 6, state_dtype=torch.bfloat16),
+    "odd": Layer(1, 2, 96, 192, torch.float16),
+}
 
 
 def spilled_bytes(kernel):
@@ -41,10 +45,10 @@ def facts(kernel, launch):
     }
 
 
-def main(backend, arch):
+def main(backend, arch, *layers):
     gpu = Gpu(backend, int(arch) if arch.isdigit() else arch, 64 if backend == "hip" else 32)
     pretend_to_have(gpu)
-    for layer in LAYERS:
+    for layer in (LAYERS[name] for name in layers):
         for name in (name for name in OPERATIONS if applies(name, layer)):
             about = {"layer": str(layer), "promised": "prefetch" in name, "qwen": layer.K == 128}
             for launch, kernel in compile_kernel(name, layer, gpu):

@@ -11,10 +11,14 @@ import sysconfig
 import tempfile
 import venv
 from pathlib import Path
+from unittest import mock
 
 from packaging.version import Version
+from typer.testing import CliRunner
 
+from gdn_patch.cli import app
 from gdn_patch.hosts.vllm import VLLM
+from gdn_patch.install import fingerprint
 from scripts.host_sources import fetch
 
 ROOT = Path(__file__).parents[2]
@@ -51,6 +55,20 @@ def run(*command, expect=0, cwd=None, **variables):
     assert done.returncode == expect, done.output
     assert "Traceback" not in done.output, done.output
     return done
+
+
+_parse_once = functools.cache(fingerprint.Module)
+
+
+def run_cli_here(*arguments, expect=0, **variables):
+    """`run` for our command line, without the second that a start and the parsing take."""
+    with (
+        mock.patch.dict(os.environ, neutral_environ() | variables, clear=True),
+        mock.patch.object(fingerprint, "Module", _parse_once),
+    ):
+        done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == expect, done.output
+    return done.output
 
 
 def snapshot(folder):
@@ -115,10 +133,12 @@ class Env:
     def snapshot(self):
         return snapshot(self.site)
 
-    def cli(self, *arguments, root=ROOT, **options):
-        script = root / "apply_kernel.py"
+    def cli(self, *arguments, root=None, **options):
         arguments += () if self.host is VLLM else ("--host", self.host.package)
-        return run(sys.executable, script, *arguments, "--python", self.python, **options).output
+        arguments += ("--python", self.python)
+        if root:
+            return run(sys.executable, root / "apply_kernel.py", *arguments, **options).output
+        return run_cli_here(*arguments, **options)
 
     def status(self, expect=0, **variables):
         return json.loads(self.cli("status", "--json", expect=expect, **variables))

@@ -4,6 +4,7 @@ A line of stdin is a job, and a line of stdout its exit code. A worker sees its 
 SITE_WITH_TORCH, whose .pth files stay unread, so our own packages are not importable from there.
 """
 
+import gc
 import json
 import os
 import site
@@ -33,6 +34,7 @@ def main(borrowed):
     import torch._dynamo  # noqa: F401 (or each fork would import it again)
     import worker
 
+    gc.freeze()  # or each fork would walk, and so copy, all of torch
     for line in sys.stdin:
         if not os.fork():
             os._exit(work(worker, json.loads(line), borrowed))
