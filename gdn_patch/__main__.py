@@ -9,8 +9,10 @@ def main() -> None:
     if missing := [name for name in ("typer", "rich", "packaging") if not find_spec(name)]:
         install = shlex.join([sys.executable, "-m", "pip", "install", *missing])
         sys.exit(
-            f"gdn-decode's command line needs {', '.join(missing)}. Run:\n  {install}\n"
-            "To install nothing here, run gdn-decode in another environment and add:\n"
+            f"gdn-decode's command line needs {', '.join(missing)}, which this Python lacks. "
+            "Run it with the server's Python.\n"
+            f"If this is that Python, run:\n  {install}\n"
+            "Or, to install nothing here, run gdn-decode in another environment and add:\n"
             f"  --python {shlex.quote(sys.executable)}"
         )
     from .cli import app

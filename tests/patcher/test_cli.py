@@ -65,7 +65,7 @@ def test_without_vllm(make_env):
 
 def test_without_typer(make_env):
     said = run(make_env(None).python, SCRIPT, "apply", expect=1).output
-    assert "-m pip install typer" in said and "--python" in said
+    assert all(s in said for s in ("the server's Python", "-m pip install typer", "--python"))
 
 
 @pytest.mark.parametrize("python", ["/no/such/python", "/bin/true", str(SCRIPT)])

@@ -107,7 +107,7 @@ def test_a_damaged_table_gives_one_warning_and_the_defaults(path, caplog, damage
     for kernel in OPERATIONS:
         assert ladder_for(kernel, SHAPE, RTX) == ladder_for(kernel, SHAPE, RTX._replace(name=""))
     (warning,) = caplog.messages
-    assert str(path) in warning and "`tune`" in warning
+    assert str(path) in warning and ("Upgrade" if damage == "newer" else "`tune`") in warning
 
 
 def test_having_no_table_is_no_fault(tmp_path):

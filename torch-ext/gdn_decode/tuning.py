@@ -186,9 +186,11 @@ def load(environ: Mapping[str, str] = os.environ) -> tuple[Table, str | None]:
     except (OSError, ValueError) as error:
         if isinstance(error, FileNotFoundError) and not environ.get(VARIABLE):
             return {}, None
+        newer = isinstance(error, NewerFormatError)
+        remedy = "Upgrade gdn-decode" if newer else "gdn-decode's `tune` writes a new table"
         return {}, (
             f"gdn-decode uses its default schedules, because it cannot use {path(environ)}: "
-            f"{getattr(error, 'strerror', error)}. gdn-decode's `tune` writes a new table."
+            f"{getattr(error, 'strerror', error)}. {remedy}."
         )
 
 
