@@ -1,4 +1,4 @@
-"""Fetches the Python sources of a host's release from its wheel, once."""
+"""Fetches a host's Python sources from its wheel, once: host_sources.py PACKAGE==VERSION..."""
 
 import contextlib
 import os
@@ -30,3 +30,8 @@ def fetch(package: str, version: str) -> Path:
             with contextlib.suppress(OSError):  # another process got there first
                 draft.rename(site)
     return site
+
+
+if __name__ == "__main__":
+    for release in sys.argv[1:]:
+        fetch(*release.split("=="))

@@ -33,7 +33,7 @@ def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env):
     twin = make_env(None, "twin")  # hard-linked to the same files in uv's cache
     install_vllm(twin, "--no-deps")
     before, top_level = snapshot(real.package), sorted(real.site.glob("[!_]*"))
-    stock = serve(real.python, VLLM.rows[-1])
+    stock = make_env().serve()  # the same layer and kernel, without the import of all of vLLM
     assert not stock["ours"]
     for mode in ("file", "plugin"):
         real.cli("apply", "--mode", mode)

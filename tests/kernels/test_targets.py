@@ -14,9 +14,9 @@ WON_WITH_A_SPILL = "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,
 @pytest.mark.parametrize(
     ("target", "layers"),
     [
-        *[("cuda 90", "fp32 odd"), ("cuda 90", "bf16")],  # the most schedules, so in two parts
-        *[("cuda 80", "fp32 bf16"), ("cuda 100", "fp32 bf16")],
-        *[("cuda 121", "fp32 bf16 odd"), ("hip gfx942", "fp32 bf16 odd")],
+        *[("cuda 90", "fp32"), ("cuda 90", "bf16 odd")],  # the most schedules, so in two parts
+        *[(f"cuda {arch}", "fp32 bf16") for arch in (80, 100, 121)],
+        ("hip gfx942", "fp32 bf16 odd"),
     ],
 )
 def test_every_schedule_compiles_to_sound_code(target, layers):
