@@ -16,6 +16,13 @@ def _set_aside(path: Path) -> Path:
     return path.rename(next(name for name in names if not name.exists()))
 
 
+def reload() -> None:
+    """Make this process's kernels follow the table as it is now."""
+    tuning.users.cache_clear()
+    for operation in OPERATIONS.values():
+        operation.launcher.forget()
+
+
 def save(entries: tuning.Table) -> Path | None:
     """Other hosts' contests stay. Returns where a damaged table was moved to, if there was one."""
     path, table, moved = tuning.path().resolve(), {}, None
@@ -39,7 +46,5 @@ def save(entries: tuning.Table) -> Path | None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    tuning.users.cache_clear()
-    for operation in OPERATIONS.values():
-        operation.launcher.forget()
+    reload()
     return moved

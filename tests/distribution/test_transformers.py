@@ -31,10 +31,8 @@ def model(request):
     torch.manual_seed(0)
     config = getattr(transformers, config_class)(**TINY_MODEL, **more)
     model = getattr(transformers, model_class)(config).to(DEVICE).eval()
-    with torch.no_grad():
-        model.model.layers[0].linear_attn.A_log.fill_(
-            -3
-        )  # a long memory, so that a bad state shows
+    with torch.no_grad():  # a long memory, so that a bad state shows
+        model.model.layers[0].linear_attn.A_log.fill_(-3)
     yield model
     kernelize(model, {})  # some releases swap the function for all models at once
 

@@ -156,7 +156,8 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize("state_dtype", [FP32, BF16])
 def test_the_h100s_schedules_give_the_same_right_bits(state_dtype):
     layer, results = Layer(1, 1, state_dtype=state_dtype), []
-    for rung in ladder_on(90, "tokens", layer, "tokens, single"):
+    rungs = ladder_on(90, "tokens", layer) + ladder_on(90, "tokens, single", layer)
+    for rung in dict.fromkeys(rungs):
         x = inputs(layer, [2, 0], 2)
         with gdn_decode.tokens.launcher.held_to(rung):
             results.append((assert_update_is_right(x), x["initial_state"]))

@@ -59,6 +59,6 @@ def assert_packed_is_right(arguments, function=packed):
     assert_pool_is_right(state, exact_state, before)
 
 
-def ladder_on(arch, kernel, layer, *more_kernels):
-    ladders = [ladder_for(k, layer.shape, Gpu("cuda", arch, 32)) for k in (kernel, *more_kernels)]
-    return list(dict.fromkeys(rung for ladder in ladders for _, rung in ladder))
+def ladder_on(arch, kernel, layer):
+    ladder = ladder_for(kernel, layer.shape, Gpu("cuda", arch, 32))
+    return list(dict.fromkeys(rung for _, rung in ladder))

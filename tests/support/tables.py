@@ -1,6 +1,5 @@
 """Tuning tables and models' configs, for tests."""
 
-from gdn_decode import tuning
 from gdn_decode.tuning import Contest, Entry, Key, Schedule, always
 from gdn_patch.measure.operations import OPERATIONS
 
@@ -32,9 +31,3 @@ def table(gpu, sizes, schedule=SLOW, state="float32", host="vllm", **contests):
         key = Key(gpu, HV if kernel == "recurrent" else H, HV, K, V, state, kernel)
         found[key] = Entry(always(schedule), {host: Contest("0.1", rungs)} if rungs else {})
     return found
-
-
-def reload():
-    tuning.users.cache_clear()
-    for operation in OPERATIONS.values():
-        operation.launcher.forget()

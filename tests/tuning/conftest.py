@@ -1,7 +1,7 @@
 import pytest
 
 from gdn_decode import tuning
-from support.tables import reload
+from gdn_patch.tune.store import reload
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ from gdn_patch.tune.candidates import candidates
 from gdn_patch.tune.choose import Heat
 from support.envs import ROOT, neutral_environ, our_path, run
 from support.numerics import DEVICE
-from support.tables import SLOW, reload, table
+from support.tables import SLOW, table
 
 SCRIPT = ROOT / "apply_kernel.py"
 LAYER, GPU = Layer(1, 1, 32, 32), gpu_of(torch.device(DEVICE))
@@ -141,7 +141,7 @@ def test_an_interruption_keeps_what_was_finished_and_what_was_there(tune, monkey
     monkeypatch.setattr(courses, "run_heats", heats)
     with pytest.raises(KeyboardInterrupt):
         tune("packed", "recurrent")
-    reload()
+    store.reload()
     assert stored("packed") == [SMALL, LARGE] and stored("recurrent") == [SLOW]
 
 
