@@ -16,14 +16,14 @@ from unittest import mock
 import torch
 
 import gdn_decode
-from gdn_patch.measure.peers import fla_recurrent
+from gdn_patch.measure.ops.recurrent import fla_kernel
 
 PROMPT_TOKENS, WARM_TOKENS = 128, 4
 
 
 def recurrences(stock: Any) -> dict[str, Any]:
     found = {"PyTorch": stock, "gdn-decode": gdn_decode.layers.fused_recurrent_gated_delta_rule()}
-    if fla := fla_recurrent():
+    if fla := fla_kernel():
         # Like transformers, pass on only the arguments that it names.
         names = inspect.signature(fla).parameters
         found["flash-linear-attention"] = lambda *tensors, **named: fla(
@@ -51,10 +51,10 @@ def tokens_per_second(model: Any, tokens: int, repeats: int) -> dict[str, float]
     generator = torch.Generator().manual_seed(0)
     prompt = torch.randint(model.config.vocab_size // 2, (1, PROMPT_TOKENS), generator=generator)
     length = dict.fromkeys(("min_new_tokens", "max_new_tokens"), WARM_TOKENS + tokens)
-    contestants = recurrences(module.torch_recurrent_gated_delta_rule)
-    speeds: dict[str, list[float]] = {name: [] for name in contestants}
+    functions = recurrences(module.torch_recurrent_gated_delta_rule)
+    speeds: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(repeats):
-        for name, function in contestants.items():
+        for name, function in functions.items():
             with mock.patch.object(module, "torch_recurrent_gated_delta_rule", function):
                 clock = Clock()
                 model.generate(prompt.to(model.device), do_sample=False, streamer=clock, **length)

@@ -17,10 +17,13 @@ from typing import Any
 import torch
 
 import gdn_decode
+from gdn_patch.hosts.vllm import REPLAY
 from gdn_patch.measure import machine
-from gdn_patch.measure.check import worst_head_error
-from gdn_patch.measure.inputs import Inputs, Layer, in_float64
-from gdn_patch.measure.peers import installed_stock
+from gdn_patch.measure.accuracy import in_float64, worst_head_error
+from gdn_patch.measure.delta_rule.inputs import Inputs
+from gdn_patch.measure.delta_rule.layer import Layer
+from gdn_patch.measure.ops import replay
+from gdn_patch.measure.peers import installed_stock, stock_kernel
 
 BATCH, RING_LENGTH, MARKS = 4, 16, (256, 1024, 2048, 4096)
 HEADS = {"slow": slice(0, 16), "fast": slice(16, 32)}
@@ -29,14 +32,14 @@ HEADS = {"slow": slice(0, 16), "fast": slice(16, 32)}
 def errors() -> dict[str, Any]:
     """kernel -> decay -> step -> the worst head's relative error, of the state and the output"""
     inputs = Inputs(Layer(16, 32), "cuda")
-    start = inputs.replay(BATCH, RING_LENGTH)
+    start = replay.arguments(inputs, BATCH, RING_LENGTH)
     start["initial_state"].zero_()
     rates = torch.cat([torch.logspace(-5, -3, 16), torch.logspace(-2, 0.3, 16)])
     start |= {"A_log": rates.log().cuda(), "dt_bias": torch.zeros_like(start["dt_bias"])}
     ours = gdn_decode.fused_recurrent_gated_delta_rule_replayssm
     kernels: dict[str, Any] = {"ours": ours, "half reads": partial(ours, half_reads=True)}
-    if (stock := installed_stock()) and stock.replay:
-        kernels[stock.name] = stock.replay
+    if (stock := installed_stock()) and (theirs := stock_kernel(stock, "replay", REPLAY)):
+        kernels[stock.name] = theirs
     private = ("initial_state", "d_cache", "k_cache", "g_cache", "out")
     runs = {name: start | {n: start[n].clone() for n in private} for name in kernels}
     plain = {n: x for n, x in start.items() if n not in (*private[1:4], "write_pos", "is_flush")}

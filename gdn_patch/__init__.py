@@ -5,6 +5,9 @@ from .errors import PatchError
 __version__ = "0.1.0"
 __all__ = ["PatchError", "patch", "unpatch"]
 
+# A patched server has both packages inside one private package, apart from any pip install.
+KERNELS_PACKAGE = __name__.removesuffix("gdn_patch") + "gdn_decode"
+
 
 def patch(host: str = "vllm", *, force: bool = False, half_reads: bool = False) -> list[str]:
     """Patch the host in this process, and return the names of the replacements.
@@ -12,13 +15,13 @@ def patch(host: str = "vllm", *, force: bool = False, half_reads: bool = False) 
     Call it before the engine is built. Spawned workers do not inherit it. Raises PatchError if
     nothing can be replaced. `force` and `half_reads` are `apply`'s flags.
     """
-    from .hosts import runtime
+    from . import startup
 
-    return runtime.patch(host, force, half_reads)
+    return startup.patch(host, force, half_reads)
 
 
 def unpatch() -> None:
     """Give this process the host's own functions back, whichever way it was patched."""
-    from .hosts import rebind
+    from .server import rebind
 
     rebind.restore_all()

@@ -19,7 +19,7 @@ from .install import apply as applying
 from .install import locate
 from .install import revert as reverting
 from .install import status as inspecting
-from .measure import machine
+from .measure import machine, ops
 
 app = typer.Typer(
     help="Faster Gated DeltaNet decoding for vLLM and SGLang. Start with `check`, then `apply`.",
@@ -34,12 +34,7 @@ class Mode(str, Enum):
     plugin = "plugin"
 
 
-class Kernel(str, Enum):
-    packed = "packed"
-    step = "step"
-    replay = "replay"
-    tokens = "tokens"
-    recurrent = "recurrent"
+Kernel = Enum("Kernel", {name: name for name in ops.NAMES}, type=str)  # type: ignore[misc]
 
 
 class StateDtype(str, Enum):
@@ -108,7 +103,9 @@ def apply(
             environment, mode.value, force=force, dry_run=dry_run, half_reads=half_reads
         )
     display.applied(applied, mode.value, dry_run)
-    for obstacle in inspecting.obstacles(environment, applied.verdict.row, mode.value, os.environ):
+    for obstacle in inspecting.obstacles(
+        environment, applied.compatibility.row, mode.value, os.environ
+    ):
         display.say(f"In the way: {obstacle}", "yellow")
 
 
@@ -149,7 +146,7 @@ def check() -> None:
             machine.require_working_interpreter()
         from .measure.check import cases
 
-        results = [case() for case in display.progress(cases(device), "Checking")]
+        results = [case() for case in display.progress(cases(ops.records(), device), "Checking")]
     display.checked(results, machine.describe(device))
     raise typer.Exit(0 if all(result.outcome.passed for result in results) else 1)
 
@@ -182,23 +179,26 @@ def bench(
     with _plain_errors(), contextlib.redirect_stdout(sys.stderr):  # vLLM logs to stdout
         machine.prepare()
         from .measure import bench as timed
-        from .measure.model import chosen_layers
+        from .measure.model import Choice
         from .measure.peers import installed_stock
 
-        layers = chosen_layers(model, tp, heads or [], server := host_named(host))
+        choice = Choice(server := host_named(host), model, tp, heads or [], _values(state))
+        operations = ops.records(_values(kernel))
+        layers = {operation: operation.benchmark_layers(choice) for operation in operations}
         _require_gpu("bench")
-        stock, kernels = installed_stock(server, beside), _values(kernel)
-        states = _values(state) or (["fp32", "bf16"] if heads else [])
+        stock = installed_stock(server, beside)
         with display.waiting("Compiling"):
-            timed.compile_ahead(kernels, layers, states)
-        todo = timed.cells(stock, kernels, layers, states, batch or [])
+            timed.compile_ahead(layers)
+        todo = timed.cells(layers, batch or [], stock)
         report = {
             "format": timed.FORMAT,
             "machine": machine.describe("cuda"),
             "stock": stock.name if stock else None,
             "other": stock.other_name if stock else None,
-            "cells": [asdict(cell()) for cell in display.progress(todo, "Timing")],
-            "python_us": timed.python_time(stock, kernels),
+            "cells": [cell() for cell in display.progress(todo, "Timing")],
+            "python_us": {
+                operation.name: timed.python_time(operation, stock) for operation in layers
+            },
         }
     if as_json:
         print(json.dumps(report))
@@ -223,23 +223,25 @@ def tune(
         machine.prepare()
         from gdn_decode import tuning
 
-        from .measure.model import chosen_layers, with_states
+        from .measure.model import Choice
         from .measure.peers import installed_stock
-        from .tune import store, trial
+        from .tune import search, store
 
-        layers = chosen_layers(model, tp, heads or [], server := host_named(host))
+        choice = Choice(server := host_named(host), model, tp, heads or [], _values(state))
+        operations = ops.records(_values(kernel))
+        layers = {operation: operation.chosen_layers(choice) for operation in operations}
         _require_gpu("tune")
         if moved := store.save({}):  # now, so that a folder that is not writable costs no time
             display.say(f"The earlier table was damaged. It is kept as {moved}.", "yellow")
         stock = installed_stock(server)
         try:
-            with trial.trials(with_states(layers, _values(state)), _values(kernel), stock) as todo:
+            with search.searches(layers, stock) as todo:
                 results = [asdict(run()) for run in display.progress(todo, "Tuning")]
         except KeyboardInterrupt:
             display.error(f"Interrupted. {tuning.path()} has the kernels that were finished.")
             raise typer.Exit(130) from None
     report = {
-        "format": trial.FORMAT,
+        "format": search.FORMAT,
         "machine": machine.describe("cuda"),
         "stock": stock.name if stock else None,
         "table": str(tuning.path()),

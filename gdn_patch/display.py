@@ -23,6 +23,8 @@ _PLAIN: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
 _out = Console(**_PLAIN)
 _err = Console(stderr=True, **_PLAIN)
 
+_CELL_FIELDS = ("kernel", "batch", "us", "host_keeps", "bytes")  # the others describe its layer
+
 _HEADLINES = {
     State.PATCHED: ("Patched", "green"),
     State.STOCK: ("Not patched", ""),
@@ -57,10 +59,10 @@ def _replacements(accepted: dict[str, str], refused: dict[str, str]) -> None:
 
 
 def applied(result: Applied, mode: str, dry_run: bool) -> None:
-    installed = result.verdict.installed
+    installed = result.compatibility.installed
     verb = "Already patched:" if not result.changes else "Would patch" if dry_run else "Patched"
     say(f"{verb} {installed} at {installed.package}, in {mode} mode", "bold")
-    _replacements(result.verdict.accepted, result.verdict.refused)
+    _replacements(result.compatibility.accepted, result.compatibility.refused)
     if dry_run:
         for change in result.changes:
             say(f"Would {'remove' if isinstance(change, Remove) else 'write'} {change.path}", "dim")
@@ -91,7 +93,8 @@ def _machine(machine: dict[str, str]) -> None:
 
 
 def _table(labels: Sequence[str], numbers: Sequence[str], title: str | None = None) -> Table:
-    return Table(*labels, *(Column(n, justify="right") for n in numbers), title=title, box=None)
+    columns = (Column(name, justify="right") for name in numbers)
+    return Table(*labels, *columns, title=title, box=None, collapse_padding=True, pad_edge=False)
 
 
 def checked(results: Sequence["Result"], machine: dict[str, str]) -> None:
@@ -100,7 +103,8 @@ def checked(results: Sequence["Result"], machine: dict[str, str]) -> None:
     table = _table(("kernel", "heads"), ("batch", "output", "limit", "state", "limit", ""))
     for result in results:
         outcome = result.outcome
-        errors = (f"{x:.1e}" for e in (outcome.output, outcome.state) for x in (e.value, e.limit))
+        errors = [f"{x:.1e}" for error in outcome.errors for x in error]
+        errors += [""] * (4 - len(errors))
         verdict, style = ("ok", "") if outcome.passed else ("FAIL", "red")
         table.add_row(
             result.kernel, str(result.layer), str(result.batch), *errors, verdict, style=style
@@ -112,7 +116,7 @@ def checked(results: Sequence["Result"], machine: dict[str, str]) -> None:
         say(f"All {len(results)} checks passed.", "bold green")
 
 
-def _contestants(report: dict[str, Any], host: str) -> None:
+def _peers(report: dict[str, Any], host: str) -> None:
     _machine(report["machine"])
     say(
         f"stock is {report['stock']}." if report["stock"] else f"{host} is not installed: no stock."
@@ -120,7 +124,7 @@ def _contestants(report: dict[str, Any], host: str) -> None:
 
 
 def benched(report: dict[str, Any], host: str) -> None:
-    _contestants(report, host)
+    _peers(report, host)
     if report["other"]:
         say(f"other has the packed kernel of {report['other']}.")
     for kernel, group in groupby(report["cells"], lambda cell: cell["kernel"]):
@@ -128,7 +132,8 @@ def benched(report: dict[str, Any], host: str) -> None:
         names = list(dict.fromkeys(name for cell in cells for name in cell["us"]))
         ratios = [name for name in ("stock", "fla", "copy") if name in names]
         numbers = ("batch", *names, *(f"{name}/ours" for name in ratios))
-        table = _table(("heads", "state"), numbers, f"{kernel}: microseconds per layer")
+        labels = [name for name in cells[0] if name not in _CELL_FIELDS]
+        table = _table(labels, numbers, f"{kernel}: microseconds per layer")
         for cell in cells:
             us = cell["us"]
             figures = ["no memory"]
@@ -136,7 +141,7 @@ def benched(report: dict[str, Any], host: str) -> None:
                 figures = [f"{us[n]:.2f}" if n in us else "" for n in names]
                 figures += [f"{us[n] / us['ours']:.2f}x" for n in ratios]
             batch = f"{'* ' if cell['host_keeps'] else ''}{cell['batch']}"
-            table.add_row(f"{cell['H']},{cell['HV']}", cell["state"], batch, *figures)
+            table.add_row(*(str(cell[name]) for name in labels), batch, *figures)
         _out.print(table)
     if any(cell["host_keeps"] for cell in report["cells"]):
         say(f"* A patched server keeps {host}'s own kernel here. `tune` decides that for your GPU.")
@@ -146,23 +151,23 @@ def benched(report: dict[str, Any], host: str) -> None:
 
 
 def tuned(report: dict[str, Any], host: str) -> None:
-    _contestants(report, host)
+    _peers(report, host)
     for layer, group in groupby(report["results"], lambda result: result["layer"]):
         results = list(group)
-        numbers = ("batch", "before", "after", "gain", "rival", "runs")
+        numbers = ("batch", "before", "after", "gain", "peer", "runs")
         table = _table(("kernel",), numbers, f"{layer}: microseconds per layer")
         for row in (row for result in results for row in result["rows"]):
             if row["batch"] in (1, 8, 32, 256) or not row["ours_runs"]:
                 times = [row[name] and f"{row[name]:.2f}" for name in ("before", "after", "rival")]
                 gain = row["before"] and f"{row['before'] / row['after']:.2f}x"
-                runs = row["rival"] and ("ours" if row["ours_runs"] else "rival")
+                runs = row["rival"] and ("ours" if row["ours_runs"] else "peer")
                 table.add_row(row["kernel"], str(row["batch"]), *times[:2], gain, times[2], runs)
         _out.print(table)
         for result in results:
             for why, count in result["dropped"].items():
                 say(f"{result['kernel']}: {count} of {result['tried']} schedules {why}.", "yellow")
     if report["stock"]:
-        say("The rival is stock, or for the step the fastest three separate kernels.")
+        say("The peer is the fastest that a patched server could run instead.")
     else:
         say(f"To let a patched {host} use all the kernels, run `tune` with its Python.", "yellow")
     say(f"Stored in {report['table']}. It takes effect when the server next starts.", "bold")

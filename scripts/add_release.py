@@ -13,8 +13,8 @@ from packaging.version import Version
 
 from gdn_patch.hosts import HOSTS
 from gdn_patch.hosts.table import Host
+from gdn_patch.install.compatibility import Sources
 from gdn_patch.install.locate import Installed
-from gdn_patch.install.verdict import Sources
 from scripts.host_sources import fetch
 
 
@@ -22,7 +22,7 @@ def fingerprints(host: Host, version: str, site: Path) -> dict[str, str]:
     release = Version(version).release
     if (row := host.row_for(release)) is None:
         sys.exit(f"{host.title} {version} is older than the first row of its table.")
-    sources = Sources(Installed(host, version, site / host.package, site), row, opt_in=True)
+    sources = Sources(Installed(host, version, site / host.package, site), row, half_reads=True)
     if faults := list(sources.faults.values()):
         sys.exit(f"{version}: {faults[0]}. Add a row to gdn_patch/hosts/{host.package}.py.")
     return sources.fingerprints
@@ -39,7 +39,7 @@ def main() -> None:
     for version in arguments.versions or list(releases):
         found = fingerprints(host, version, fetch(host.package, version))
         others = [releases[other] for other in releases if other != version]
-        new = [piece for piece in found if all(o.get(piece) != found[piece] for o in others)]
+        new = [code for code in found if all(o.get(code) != found[code] for o in others)]
         print(
             f"{version}: " + (f"new code to review in {'; '.join(new)}" if new else "no new code")
         )

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 
 import pytest
@@ -12,6 +13,7 @@ from support.envs import NO_TUNING
 os.environ["GDN_DECODE_TUNING"] = NO_TUNING
 machine.prepare()  # without a GPU, turns on Triton's interpreter before any kernel is defined
 gc.freeze()  # so that collections skip all of torch
+importlib.import_module("support.interpreter").skip_idle_work()  # only now: it imports Triton
 
 settings.register_profile(
     "seeded",

@@ -1,4 +1,4 @@
-"""What to rebind in which host, and the code that does it in the server's process."""
+"""Data alone: for each host and release, where things are and what we rely on."""
 
 from ..errors import PatchError
 from .sglang import SGLANG
@@ -6,9 +6,6 @@ from .table import Host
 from .vllm import VLLM
 
 HOSTS = {host.package: host for host in (VLLM, SGLANG)}
-
-# A patched server has both packages inside one private package, apart from any pip install.
-KERNELS_PACKAGE = __name__.removesuffix("gdn_patch.hosts") + "gdn_decode"
 
 
 def host_named(name: str) -> Host:

@@ -1,6 +1,6 @@
 """SGLang's table. docs/maintaining.md says how to add a release."""
 
-from .table import Host, Piece, Replacement, Row
+from .table import Host, HostCode, Plugins, Replacement, Row, StateDtype
 from .vllm import PACKED, PACKED_PARAMETERS
 
 _CALLER = "sglang.srt.layers.attention.linear.kernels.gdn_triton"
@@ -15,7 +15,7 @@ _ROWS = tuple(
 
 PACKED_DECODE = Replacement(
     "packed decode",
-    (Piece("fla", PACKED, parameters=PACKED_PARAMETERS), Piece("layer", PACKED, "callers")),
+    (HostCode("fla", PACKED, parameters=PACKED_PARAMETERS), HostCode("layer", PACKED, "callers")),
 )
 
 SGLANG = Host(
@@ -25,12 +25,9 @@ SGLANG = Host(
     replacements=(PACKED_DECODE,),
     patched_roles=("fla", "layer"),
     guard_roles=(),
-    plugin_group="sglang.srt.plugins",
-    plugin_allowlist="SGLANG_PLUGINS",
-    allowed_plugins=lambda text: [name.strip() for name in text.split(",")] if text else None,
-    invariance_switch="SGLANG_ENABLE_DETERMINISTIC_INFERENCE",
-    state_dtype=lambda config, environ: (
-        environ.get("SGLANG_MAMBA_SSM_DTYPE") or config.get("mamba_ssm_dtype") or "float32"
+    plugins=Plugins(
+        "sglang.srt.plugins", "SGLANG_PLUGINS", strips_names=True, empty_allows_all=True
     ),
-    obstacles=lambda environ, row: [],
+    invariance_switch="SGLANG_ENABLE_DETERMINISTIC_INFERENCE",
+    state_dtype=StateDtype("SGLANG_MAMBA_SSM_DTYPE", default="float32"),
 )

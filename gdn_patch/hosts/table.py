@@ -1,10 +1,10 @@
 """The form of a host's table."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Piece:
+class HostCode:
     """Code of the host that a replacement relies on, with the module-level names that it uses."""
 
     role: str
@@ -33,11 +33,38 @@ class Piece:
 @dataclass(frozen=True)
 class Replacement:
     name: str
-    pieces: tuple[Piece, ...]
+    relies_on: tuple[HostCode, ...]
     builds_on: str | None = None  # an earlier replacement, without which this one stays out
     forcible: bool = True
     since: tuple[int, int] = (0, 0)
-    opt_in: bool = False  # judged only when half reads are asked for
+    half_reads: bool = False  # considered only when they are asked for
+
+
+@dataclass(frozen=True)
+class Plugins:
+    group: str  # of entry points
+    allowlist: str  # the variable that limits which ones load: names between commas
+    strips_names: bool = False
+    empty_allows_all: bool = False
+
+
+@dataclass(frozen=True)
+class StateDtype:
+    """A variable names it, or a config's `mamba_ssm_dtype`, or the default, or the model's."""
+
+    variable: str | None = None
+    default: str | None = None
+    config_ignored_for: tuple[str, ...] = ()  # model types
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """A setting that keeps the host from calling our kernels."""
+
+    variable: str
+    pattern: str  # of its whole value
+    advice: str
+    since: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,36 +75,36 @@ class Host:
     replacements: tuple[Replacement, ...]  # all others build on the first
     patched_roles: tuple[str, ...]  # the modules that call us when they load, in import order
     guard_roles: tuple[str, ...]  # likewise, where they exist; these only refuse requests
-    plugin_group: str
-    plugin_allowlist: str  # the environment variable that limits which plugins load
-    allowed_plugins: Callable[[str], list[str] | None]  # its value -> their names; None is all
+    plugins: Plugins
     invariance_switch: str  # the variable that asks for the same bits at every batch size
-    # (a model's config, environment variables) -> its state's dtype, if not the model's own
-    state_dtype: Callable[[Mapping[str, Any], Mapping[str, str]], str | None]
-    # (environment variables, row) -> the settings that keep the host from calling our kernels
-    obstacles: Callable[[Mapping[str, str], Row], list[str]]
+    state_dtype: StateDtype
+    obstacles: tuple[Obstacle, ...] = ()
 
     @property
     def private_package(self) -> str:
         return f"_gdn_decode_{self.package}"
 
     @property
+    def logger_name(self) -> str:
+        return f"{self.package}.gdn_decode"  # under the host's logger, to share its handlers
+
+    @property
     def has_half_reads(self) -> bool:
-        return any(replacement.opt_in for replacement in self.replacements)
+        return any(replacement.half_reads for replacement in self.replacements)
 
     @property
     def releases_path(self) -> Path:
         return Path(__file__).with_name(f"{self.package}_releases.json")
 
     def tested_releases(self) -> dict[str, dict[str, str]]:
-        """version -> piece -> fingerprint, oldest first."""
+        """version -> code -> fingerprint, oldest first."""
         return json.loads(self.releases_path.read_bytes())["releases"]
 
     def row_for(self, release: tuple[int, ...]) -> Row | None:
         return next((row for row in reversed(self.rows) if row.since <= release), None)
 
-    def replacements_in(self, row: Row, *, opt_in: bool) -> list[Replacement]:
-        return [r for r in self.replacements if r.since <= row.since and r.opt_in <= opt_in]
+    def replacements_in(self, row: Row, *, half_reads: bool) -> list[Replacement]:
+        return [r for r in self.replacements if r.since <= row.since and r.half_reads <= half_reads]
 
     def attached_modules(self, row: Row) -> dict[str, str]:
         """module name -> role"""

@@ -1,9 +1,6 @@
 """vLLM's table. docs/maintaining.md says how to add a release."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from .table import Host, Piece, Replacement, Row
+from .table import Host, HostCode, Obstacle, Plugins, Replacement, Row, StateDtype
 
 PACKED = "fused_recurrent_gated_delta_rule_packed_decode"
 REPLAY = "fused_recurrent_gated_delta_rule_replayssm"
@@ -66,24 +63,24 @@ _TOKENS_PARAMETERS = (
 )
 _DECODE_PARAMETERS = ("self", "mixed_qkv", "b", "a", "core_attn_out", "attn_metadata")
 
-_PACKED_CALLERS = Piece("layer", PACKED, "callers")
-_REPLAY_CALLERS = Piece("layer", REPLAY, "callers")
-_TOKENS_CALLERS = Piece("layer", TOKENS, "callers")
-_DECODE_CALLERS = Piece("layer", DECODE, "callers")
-_CONV_UPDATE = Piece("conv", CONV)
+_PACKED_CALLERS = HostCode("layer", PACKED, "callers")
+_REPLAY_CALLERS = HostCode("layer", REPLAY, "callers")
+_TOKENS_CALLERS = HostCode("layer", TOKENS, "callers")
+_DECODE_CALLERS = HostCode("layer", DECODE, "callers")
+_CONV_UPDATE = HostCode("conv", CONV)
 
 PACKED_DECODE = Replacement(
-    "packed decode", (Piece("fla", PACKED, parameters=PACKED_PARAMETERS), _PACKED_CALLERS)
+    "packed decode", (HostCode("fla", PACKED, parameters=PACKED_PARAMETERS), _PACKED_CALLERS)
 )
 # Safe because the layer runs the conv update just before, and that kernel lets no successor start
-# until all earlier ones have ended. Otherwise there is a race, which no test run would show.
+# until all earlier ones have ended. Otherwise there is a data race, which no test run would show.
 STATE_PREFETCH = Replacement(
     "state prefetch", (_PACKED_CALLERS, _CONV_UPDATE), PACKED_DECODE.name, forcible=False
 )
 FUSED_STEP = Replacement(
     "fused step",
     (
-        Piece("layer", DECODE, parameters=_DECODE_PARAMETERS, optional=("virtual_engine",)),
+        HostCode("layer", DECODE, parameters=_DECODE_PARAMETERS, optional=("virtual_engine",)),
         _DECODE_CALLERS,
         _CONV_UPDATE,
     ),
@@ -93,10 +90,10 @@ FUSED_STEP = Replacement(
 FUSED_NORM = Replacement(
     "fused norm",
     (
-        Piece("layer", "forward_cuda"),
+        HostCode("layer", "forward_cuda"),
         _DECODE_CALLERS,
-        Piece("model", NORM_AND_QUANT),
-        Piece("norm", NORM),
+        HostCode("model", NORM_AND_QUANT),
+        HostCode("norm", NORM),
     ),
     FUSED_STEP.name,
     forcible=False,
@@ -105,7 +102,7 @@ FUSED_NORM = Replacement(
 MIXED_BATCHES = Replacement(
     "speculative and mixed batches",
     (
-        Piece("tokens", TOKENS, parameters=_TOKENS_PARAMETERS, optional=("beta_scale",)),
+        HostCode("tokens", TOKENS, parameters=_TOKENS_PARAMETERS, optional=("beta_scale",)),
         _TOKENS_CALLERS,
     ),
     PACKED_DECODE.name,
@@ -113,56 +110,51 @@ MIXED_BATCHES = Replacement(
 # Before 0.20 the same copies also feed the prefill kernels, which need them.
 QKV_IN_PLACE = Replacement(
     "qkv in place",
-    (Piece("layer", REARRANGE), Piece("layer", REARRANGE, "callers")),
+    (HostCode("layer", REARRANGE), HostCode("layer", REARRANGE, "callers")),
     MIXED_BATCHES.name,
     forcible=False,
     since=(0, 20),
 )
 REPLAY_DECODE = Replacement(
     "replay decode",
-    (Piece("replay", REPLAY, parameters=_REPLAY_PARAMETERS), _REPLAY_CALLERS),
+    (HostCode("replay", REPLAY, parameters=_REPLAY_PARAMETERS), _REPLAY_CALLERS),
     PACKED_DECODE.name,
     since=(0, 35),
 )
-# All the code that decides who reads a slot between flushes. See vllm_half_reads.py.
+# All the code that decides who reads a slot between flushes. See server/vllm/half_reads.py.
 HALF_READS = Replacement(
     "half reads",
     (
         _REPLAY_CALLERS,
         _DECODE_CALLERS,
-        Piece("planner", PLANNER),
-        Piece("metadata", "build"),
-        Piece("model state", "prepare_attn"),
+        HostCode("planner", PLANNER),
+        HostCode("metadata", "build"),
+        HostCode("model state", "prepare_attn"),
         # A new one-token prompt that sorted ahead of a decode would turn it into a prefill.
-        Piece("runner", "sort_batch_req_ids"),
-        Piece("scheduler", "schedule"),
-        Piece("frontend", STREAMING_CHECK, "callers"),
+        HostCode("runner", "sort_batch_req_ids"),
+        HostCode("scheduler", "schedule"),
+        HostCode("frontend", STREAMING_CHECK, "callers"),
     ),
     REPLAY_DECODE.name,
     forcible=False,
     since=(0, 35),
-    opt_in=True,
+    half_reads=True,
 )
 
-
-def _state_dtype(config: Mapping[str, Any], environ: Mapping[str, str]) -> str | None:
-    return None if config.get("model_type") == "qwen3_next" else config.get("mamba_ssm_dtype")
-
-
-def _obstacles(environ: Mapping[str, str], row: Row) -> list[str]:
-    found = []
-    if environ.get("VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE", "").strip() == "0":
-        found.append(
-            "VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE=0 turns off the path that is replaced. "
-            "Unset it."
-        )
-    if row.since >= (0, 20) and environ.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true"):
-        found.append(
-            "VLLM_ROCM_USE_AITER is on: on ROCm, vLLM 0.21 and newer can then decode with "
-            "AITER's kernels instead. Measure both ways."
-        )
-    return found
-
+_OBSTACLES = (
+    Obstacle(
+        "VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE",
+        r"\s*0\s*",
+        "VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE=0 turns off the path that is replaced. Unset it.",
+    ),
+    Obstacle(
+        "VLLM_ROCM_USE_AITER",
+        "(?i)1|true",
+        "VLLM_ROCM_USE_AITER is on: on ROCm, vLLM 0.21 and newer can then decode with "
+        "AITER's kernels instead. Measure both ways.",
+        since=(0, 20),
+    ),
+)
 
 VLLM = Host(
     package="vllm",
@@ -174,10 +166,8 @@ VLLM = Host(
     ),
     patched_roles=("fla", "layer"),
     guard_roles=("frontend",),
-    plugin_group="vllm.general_plugins",
-    plugin_allowlist="VLLM_PLUGINS",
-    allowed_plugins=lambda text: text.split(","),
+    plugins=Plugins("vllm.general_plugins", "VLLM_PLUGINS"),
     invariance_switch="VLLM_BATCH_INVARIANT",
-    state_dtype=_state_dtype,
-    obstacles=_obstacles,
+    state_dtype=StateDtype(config_ignored_for=("qwen3_next",)),
+    obstacles=_OBSTACLES,
 )

@@ -9,13 +9,13 @@ from .. import __version__
 from ..errors import PatchError
 from . import changes, file_mode, plugin_mode, private, record
 from .changes import Change, Link, Write
+from .compatibility import Compatibility, check_compatibility
 from .locate import Environment, Installed
-from .verdict import Verdict, judge
 
 
 @dataclass(frozen=True)
 class Applied:
-    verdict: Verdict
+    compatibility: Compatibility
     changes: list[Change]  # empty if all was in place
     diff: str  # of the host's own files
     revert_command: str
@@ -28,29 +28,29 @@ def apply(
     if half_reads and not installed.host.has_half_reads:
         raise PatchError(f"Half reads do not exist for {installed}. Leave out --half-reads.")
     with changes.locked([installed.site]):
-        verdict = judge(installed, force=force, half_reads=half_reads)
-        verdict.require_any()
-        if why := verdict.why_no_half_reads:
+        compatibility = check_compatibility(installed, force=force, half_reads=half_reads)
+        compatibility.require_any()
+        if why := compatibility.why_no_half_reads:
             raise PatchError(
                 f"{installed} cannot use half reads: {why}. Leave out --half-reads, or install "
                 "a release that can."
             )
-        planned = _plan(installed, verdict, mode, force, half_reads)
+        planned = _plan(installed, compatibility, mode, force, half_reads)
         diff = _diff(installed, planned)
         if not dry_run:
             changes.make_all(planned)
     script = installed.site / installed.host.private_package / private.REVERT_SCRIPT
-    return Applied(verdict, planned, diff, shlex.join([environment.python, str(script)]))
+    return Applied(compatibility, planned, diff, shlex.join([environment.python, str(script)]))
 
 
 def _plan(
-    installed: Installed, verdict: Verdict, mode: str, force: bool, half_reads: bool
+    installed: Installed, compatibility: Compatibility, mode: str, force: bool, half_reads: bool
 ) -> list[Change]:
     host, site = installed.host, installed.site
     folder = site / host.private_package
     like = installed.package / "__init__.py"
     earlier = record.read_if_sound(folder)
-    attached = host.attached_modules(verdict.row) if mode == "file" else {}
+    attached = host.attached_modules(compatibility.row) if mode == "file" else {}
     modules = [module for module in attached if installed.source(module).is_file()]
 
     files = private.code_to_install(host)
@@ -66,7 +66,7 @@ def _plan(
         host_version=installed.version,
         package=os.path.relpath(installed.package, site),
         our_code=our_code,
-        forced_code=verdict.code if force else None,
+        forced_code=compatibility.code if force else None,
         files=entries,
         half_reads=half_reads,
     ).encode()

@@ -1,8 +1,11 @@
 """For `status`: whether this machine's GPUs have measured schedules. Imports no torch."""
 
-import importlib.util
+import importlib
 import subprocess
+import sys
 from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from . import private
@@ -12,9 +15,17 @@ _TUNE = "run `tune MODEL` with the server's Python"
 
 
 def _tuning() -> Any:
-    spec: Any = importlib.util.spec_from_file_location("_", private.kernels_folder() / "tuning.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+    """`gdn_decode.tuning` with every operation's variants, past the `__init__`s that need torch."""
+    root, package = private.kernels_folder(), "_gdn_decode_tables"
+
+    def add_bare_package(name: str, folder: Path) -> None:
+        sys.modules.setdefault(name, ModuleType(name)).__path__ = [str(folder)]
+
+    add_bare_package(package, root)
+    for schedules in root.glob("*/schedules.py"):
+        add_bare_package(operation := f"{package}.{schedules.parent.name}", schedules.parent)
+        importlib.import_module(f"{operation}.schedules")
+    return importlib.import_module(f"{package}.tuning")
 
 
 def _gpus() -> list[str]:
@@ -32,13 +43,11 @@ def notes(installed: Installed, environ: Mapping[str, str]) -> list[str]:
     found = [warning] if warning else []
     for gpu in sorted({key.gpu for key in table}):
         entries = {key: entry for key, entry in table.items() if key.gpu == gpu}
-        shapes = {
-            f"{k.H},{k.HV} heads with {k.state} state" for k in entries if k.kernel == "packed"
-        }
+        shapes = {str(key) for key in entries if key == key.main}
         which = f": {'; '.join(sorted(shapes))}" if shapes else ""
         found.append(f"{tuning.path(environ)} has schedules for the {gpu}{which}.")
-        contests = (entry.hosts.get(installed.host.package) for entry in entries.values())
-        if others := {contest.version for contest in contests if contest} - {installed.version}:
+        comparisons = (entry.hosts.get(installed.host.package) for entry in entries.values())
+        if others := {c.version for c in comparisons if c} - {installed.version}:
             beside = f"{installed.host.title} {', '.join(sorted(others))}"
             found.append(f"They were timed beside {beside}. For this release, {_TUNE}.")
     shipped = sorted({key.gpu for key in tuning.shipped()})

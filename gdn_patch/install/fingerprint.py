@@ -6,7 +6,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from ..hosts.table import Piece
+from ..hosts.table import HostCode
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -83,15 +83,15 @@ class Module:
     def _uses(self) -> dict[Function, set[str]]:
         return {f: _global_names(f) | _own_attributes(f) for f in self.functions}
 
-    def find(self, piece: Piece) -> list[Function]:
-        if piece.kind == "callers":
-            return [f for f in self.functions if piece.name in self._uses[f]]
-        return [f for f in self.functions if f.name == piece.name]
+    def find(self, code: HostCode) -> list[Function]:
+        if code.kind == "callers":
+            return [f for f in self.functions if code.name in self._uses[f]]
+        return [f for f in self.functions if f.name == code.name]
 
-    def fingerprint(self, piece: Piece) -> str:
-        """Covers the piece and, transitively, each module-level name that it uses."""
-        functions = self.find(piece)
-        reached = {piece.name, *(f.name for f in functions)}
+    def fingerprint(self, code: HostCode) -> str:
+        """Covers the code and, transitively, each module-level name that it uses."""
+        functions = self.find(code)
+        reached = {code.name, *(f.name for f in functions)}
         reached = reached.union(*map(_global_names, functions))
         pending = list(reached)
         while pending:
@@ -99,8 +99,8 @@ class Module:
                 new = _global_names(statement) - reached
                 reached |= new
                 pending += new
-        code = [functions, *(self.bindings[name] for name in sorted(reached))]
-        return hashlib.sha256(repr(_canonical(code)).encode()).hexdigest()[:16]
+        covered = [functions, *(self.bindings[name] for name in sorted(reached))]
+        return hashlib.sha256(repr(_canonical(covered)).encode()).hexdigest()[:16]
 
 
 def parameters(function: Function) -> tuple[str, ...]:

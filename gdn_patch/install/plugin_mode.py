@@ -1,6 +1,7 @@
 """Plugin mode: a tiny distribution whose entry point the host calls in each of its processes."""
 
 import textwrap
+from collections.abc import Mapping
 from pathlib import Path
 
 from ..hosts.table import Host
@@ -24,7 +25,7 @@ def _contents(host: Host, site: Path) -> tuple[bytes, dict[str, bytes]]:
     )
     texts = {
         "METADATA": f"Metadata-Version: 2.1\nName: {module.stem}\nVersion: {guard.FORMAT}\n",
-        "entry_points.txt": f"[{host.plugin_group}]\n{ENTRY_POINT} = {module.stem}:register\n",
+        "entry_points.txt": f"[{host.plugins.group}]\n{ENTRY_POINT} = {module.stem}:register\n",
         "INSTALLER": "gdn-decode\n",
     }
     listed = [module.name, *(f"{info.name}/{name}" for name in (*texts, "RECORD"))]
@@ -43,6 +44,15 @@ def plan(host: Host, site: Path, like: Path) -> list[Change]:
         planned += [Write(draft / name, content, like) for name, content in files.items()]
         planned.append(Move(info, draft))
     return planned
+
+
+def may_load(host: Host, environ: Mapping[str, str]) -> bool:
+    plugins = host.plugins
+    listed = environ.get(plugins.allowlist)
+    if listed is None or (not listed and plugins.empty_allows_all):
+        return True
+    names = listed.split(",")
+    return ENTRY_POINT in (map(str.strip, names) if plugins.strips_names else names)
 
 
 def _unregister(info: Path) -> list[Change]:

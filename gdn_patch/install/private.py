@@ -4,8 +4,8 @@ import hashlib
 from importlib.util import find_spec
 from pathlib import Path
 
+from .. import KERNELS_PACKAGE
 from ..errors import PatchError
-from ..hosts import KERNELS_PACKAGE
 from ..hosts.table import Host
 from . import changes, record
 from .changes import Change
@@ -23,9 +23,9 @@ from pathlib import Path
 
 
 def start(caller_format, namespace=None):
-    from .gdn_patch.hosts import runtime
+    from .gdn_patch import startup
 
-    runtime.start({host!r}, Path(__file__).parent, caller_format, namespace)
+    startup.start({host!r}, Path(__file__).parent, caller_format, namespace)
 '''
 
 _REVERT = '''\

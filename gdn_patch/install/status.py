@@ -1,18 +1,20 @@
 """The `status` command: what a server started now, with these variables, would run."""
 
 import enum
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.version import Version
 
+from .. import settings
 from ..errors import PatchError
 from ..hosts.table import Row
-from . import figures, file_mode, guard, plugin_mode, private, record
+from . import figures, file_mode, plugin_mode, private, record
+from .compatibility import check_compatibility
 from .locate import Environment, Installed
 from .revert import host_history
-from .verdict import judge
 
 
 class State(enum.IntEnum):
@@ -93,23 +95,25 @@ def _inspect(installed: Installed, found: Status, environ: Mapping[str, str]) ->
     if applied.mode == "plugin" and plugin_mode.plan(host, site, like=folder):
         raise PatchError("The plugin's files were removed or changed")
 
-    half_reads = guard.half_reads(environ, applied.half_reads)
-    verdict = judge(installed, forced_code=applied.forced_code, half_reads=half_reads)
-    verdict.require_any()
-    found.replaced, found.not_replaced = verdict.accepted, verdict.refused
+    half_reads = settings.half_reads(environ, applied.half_reads)
+    compatibility = check_compatibility(
+        installed, forced_code=applied.forced_code, half_reads=half_reads
+    )
+    compatibility.require_any()
+    found.replaced, found.not_replaced = compatibility.accepted, compatibility.refused
     found.notes += _remarks(installed, folder, applied)
-    if half_reads and host.has_half_reads and not verdict.why_no_half_reads:
+    if half_reads and host.has_half_reads and not compatibility.why_no_half_reads:
         found.notes.append("Half reads change rounding. They run only with --use-replayssm.")
-    return verdict.row
+    return compatibility.row
 
 
 def _what_apply_would_do(installed: Installed) -> str:
     try:
-        verdict = judge(installed)
-        verdict.require_any()
+        compatibility = check_compatibility(installed)
+        compatibility.require_any()
     except PatchError as error:
         return str(error)
-    return f"`apply` would replace: {', '.join(verdict.accepted)}."
+    return f"`apply` would replace: {', '.join(compatibility.accepted)}."
 
 
 def _remarks(installed: Installed, folder: Path, applied: record.Record) -> list[str]:
@@ -132,14 +136,17 @@ def obstacles(
     environment: Environment, row: Row, mode: str | None, environ: Mapping[str, str]
 ) -> list[str]:
     host = environment.host
-    found = host.obstacles(environ, row)
-    if guard.disabled(environ):
-        found.append(f"{guard.DISABLE} is set, so the server starts as stock. Unset it.")
-    listed = environ.get(host.plugin_allowlist)
-    allowed = None if listed is None else host.allowed_plugins(listed)
-    if mode == "plugin" and allowed is not None and plugin_mode.ENTRY_POINT not in allowed:
+    found = [
+        obstacle.advice
+        for obstacle in host.obstacles
+        if obstacle.since <= row.since
+        and re.fullmatch(obstacle.pattern, environ.get(obstacle.variable, ""))
+    ]
+    if settings.disabled(environ):
+        found.append(f"{settings.DISABLE} is set, so the server starts as stock. Unset it.")
+    if mode == "plugin" and not plugin_mode.may_load(host, environ):
         found.append(
-            f"{host.plugin_allowlist} is set and does not list {plugin_mode.ENTRY_POINT}. "
+            f"{host.plugins.allowlist} is set and does not list {plugin_mode.ENTRY_POINT}. "
             "Add it, or use file mode."
         )
     for triton in environment.distributions("triton")[:1]:

@@ -7,23 +7,22 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gdn_decode.launch import Launch
-from gdn_decode.schedule import Gpu
-from gdn_decode.tuning import Schedule
+from gdn_decode.launch import Compiled
+from gdn_decode.schedule import Gpu, Variant
+from gdn_decode.tuning import VARIANTS, AnySchedule
 
-from .inputs import Inputs, Layer
-from .operations import OPERATIONS
+from .record import AnyLayer, Operation
 
 _MOST_WORKERS = 16
 
-Submit = Callable[[str, Layer, Schedule | None], Future[None]]
+Submit = Callable[[Operation, Variant, AnyLayer, AnySchedule | None], Future[None]]
 
 
 def pretend_to_have(gpu: Gpu) -> None:
@@ -37,11 +36,12 @@ def pretend_to_have(gpu: Gpu) -> None:
     )
 
 
-def compile_kernel(kernel: str, layer: Layer, gpu: Gpu) -> list[tuple[Launch, Any]]:
+def compile_variant(
+    operation: Operation, variant: Variant, layer: AnyLayer, gpu: Gpu
+) -> list[Compiled]:
     """After `pretend_to_have(gpu)`."""
-    operation = OPERATIONS[kernel]
-    arguments = operation.arguments(Inputs(layer, "cpu"), 2)
-    return operation.launcher.compile_for(gpu, lambda: operation(**arguments))
+    run = partial(operation.function, **operation.arguments(variant, layer, 2, "cpu"))
+    return [kernel for launcher in operation.launchers for kernel in launcher.compile_for(gpu, run)]
 
 
 def _start_worker(gpu: Gpu) -> None:
@@ -57,10 +57,10 @@ def _start_worker(gpu: Gpu) -> None:
     pretend_to_have(gpu)
 
 
-def _work(kernel: str, layer: Layer, gpu: Gpu) -> None:
+def _work(operation: Operation, variant: str, layer: AnyLayer, gpu: Gpu) -> None:
     # The caller meets the same error again; not every one of Triton's survives pickling.
     with contextlib.suppress(Exception):
-        compile_kernel(kernel, layer, gpu)
+        compile_variant(operation, VARIANTS[variant], layer, gpu)
 
 
 @contextlib.contextmanager
@@ -72,13 +72,15 @@ def compilers(gpu: Gpu) -> Iterator[Submit]:
     pool = ProcessPoolExecutor(workers, context, _start_worker, (gpu,))
     jobs: dict[object, Future[None]] = {}
 
-    def submit(kernel: str, layer: Layer, held: Schedule | None) -> Future[None]:
-        """None stands for the whole ladder in use."""
-        if held:  # the number of spare turns is a run-time argument
-            held = held._replace(spare=min(held.spare, 1))
-        if (job := (kernel, layer, held)) not in jobs:
+    def submit(
+        operation: Operation, variant: Variant, layer: AnyLayer, held: AnySchedule | None
+    ) -> Future[None]:
+        """None stands for all the schedules in use."""
+        held = held and operation.compiled_as(held)
+        if (job := (variant, layer, held)) not in jobs:
             try:
-                jobs[job] = pool.submit(_work, kernel, layer, gpu._replace(held=held))
+                work = operation, variant.name, layer, gpu._replace(held=held)
+                jobs[job] = pool.submit(_work, *work)
             except BrokenExecutor as error:
                 jobs[job] = Future()
                 jobs[job].set_exception(error)

@@ -1,55 +1,28 @@
-"""The kernels that ours replace: an installed host's, patched or not, and FLA's."""
+"""The kernels that ours replace: an installed host's, patched or not."""
 
 import importlib
 import importlib.metadata
 import importlib.util
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..errors import PatchError
-from ..hosts import rebind, vllm
+from ..hosts import vllm
 from ..hosts.table import Host
 from ..hosts.vllm import VLLM
 from ..install import locate
-from ..install.verdict import judge
+from ..install.compatibility import check_compatibility
+from ..server import rebind
 
 
 class Stock:
-    """A kernel that this release lacks is None."""
-
     def __init__(self, installed: locate.Installed, other: Path | None = None):
         self.name, self.host, self.version = str(installed), installed.host, installed.version
-        self.modules = judge(installed).row.modules
-        self.packed = self._function("fla", vllm.PACKED)
-        self.conv = self._function("conv", vllm.CONV)
-        self.tokens = self._function("tokens", vllm.TOKENS)
-        self.norm = self._function("norm", vllm.NORM)
-        self.replay = self._function("replay", vllm.REPLAY)
+        self.modules = check_compatibility(installed).row.modules
         self.other_name: str | None = None
         self.other_packed: Any = None
         if other:
             self.other_name, self.other_packed = self._other_release(other)
-
-    def _function(self, role: str, name: str) -> Any:
-        if role not in self.modules:
-            return None
-        try:
-            return rebind.stock_of(getattr(importlib.import_module(self.modules[role]), name))
-        except (ImportError, AttributeError) as error:
-            raise PatchError(
-                f"Cannot load {name} from {self.name} ({error}). Mend that install, or run "
-                "this in an environment without it."
-            ) from error
-
-    @cached_property
-    def cuda_tokens(self) -> Any:
-        """The CUDA kernel for speculation, which includes the norm."""
-        name = "fused_gdn_decode_post_conv_mtp"
-        wrappers = importlib.import_module("vllm._custom_ops")
-        return getattr(wrappers, name) if hasattr(torch.ops._C, name) else None
 
     def _other_release(self, site: Path) -> tuple[str, Any]:
         """Only its one file is run, inside the installed release's package."""
@@ -69,11 +42,17 @@ class Stock:
         return f"{VLLM.title} {found[0].version}", rebind.stock_of(getattr(module, vllm.PACKED))
 
 
-def fla_recurrent() -> Any:
-    """flash-linear-attention's kernel, which transformers uses where it is installed."""
-    if not importlib.util.find_spec("fla"):
+def stock_kernel(stock: Stock | None, role: str, name: str) -> Any:
+    """None where there is no host, or its release lacks that module."""
+    if not stock or role not in stock.modules:
         return None
-    return importlib.import_module("fla.ops.gated_delta_rule").fused_recurrent_gated_delta_rule
+    try:
+        return rebind.stock_of(getattr(importlib.import_module(stock.modules[role]), name))
+    except (ImportError, AttributeError) as error:
+        raise PatchError(
+            f"Cannot load {name} from {stock.name} ({error}). Mend that install, or run "
+            "this in an environment without it."
+        ) from error
 
 
 def installed_stock(host: Host = VLLM, other: Path | None = None) -> Stock | None:

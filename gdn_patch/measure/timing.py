@@ -3,34 +3,59 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 REPLAYS = 15
 FLUSH_BYTES = 256 << 20  # several times any L2 cache
+ROOM = 384 << 20  # bytes that a run goes through, over all its layers
+
+Arguments = dict[str, Any]
+Runs = Mapping[str, Callable[[], object]]
 
 
-class Race(NamedTuple):
-    contestants: Mapping[str, Callable[[], object]]  # each runs all the layers once
+class Workload(NamedTuple):
+    runs: Runs  # ours and its peers; each goes through all the layers once
     layers: int
     before_round: Callable[[], None] = lambda: None
     cycle: int = 1  # rounds after which the work repeats itself
 
 
+def layer_count(layer_bytes: int, room: int) -> int:
+    """Enough that the graph's own launch hardly counts."""
+    return min(max(room // layer_bytes, 2), 128)
+
+
+def over(layers: list[Arguments], functions: Mapping[str, Any]) -> dict[str, Callable[[], object]]:
+    """A run for each function that is not None."""
+
+    def run(function: Callable[..., object]) -> None:
+        for arguments in layers:
+            function(**arguments)
+
+    return {name: partial(run, function) for name, function in functions.items() if function}
+
+
+def calls(arguments: Arguments, functions: Mapping[str, Any]) -> dict[str, Callable[[], object]]:
+    """The same for one layer, with no Python of ours around the call."""
+    return {name: partial(f, **arguments) for name, f in functions.items() if f}
+
+
 def graph_microseconds(
-    race: Race, replays: int = REPLAYS, least_cycles: int = 3
+    workload: Workload, replays: int = REPLAYS, least_cycles: int = 3
 ) -> dict[str, float]:
     """Each one's time per layer in a CUDA graph: the median, over cycles, of a cycle's mean.
 
-    Replays take turns, each on a flushed L2 cache. The time of a contestant "overhead" is taken
+    Replays take turns, each on a flushed L2 cache. The time of a run "overhead" is taken
     off the others'.
     """
     graphs, pool = {}, torch.cuda.graph_pool_handle()
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        for name, run in race.contestants.items():
+        for name, run in workload.runs.items():
             run()  # compiles
             graphs[name] = graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool)  # torch.cuda.graph() would empty the allocator's cache
@@ -42,9 +67,9 @@ def graph_microseconds(
 
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
-    cycles = 1 + max(replays // race.cycle, least_cycles)  # the first warms up
-    for _ in range(cycles * race.cycle):
-        race.before_round()
+    cycles = 1 + max(replays // workload.cycle, least_cycles)  # the first warms up
+    for _ in range(cycles * workload.cycle):
+        workload.before_round()
         for name, graph in graphs.items():
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             flush.zero_()
@@ -56,21 +81,21 @@ def graph_microseconds(
     times = {}
     for name, pairs in spans.items():
         milliseconds = torch.tensor([start.elapsed_time(end) for start, end in pairs])
-        means = milliseconds.view(cycles, race.cycle)[1:].mean(dim=1)
-        times[name] = 1e3 * means.median().item() / race.layers
+        means = milliseconds.view(cycles, workload.cycle)[1:].mean(dim=1)
+        times[name] = 1e3 * means.median().item() / workload.layers
     overhead = times.pop("overhead", 0)
     return {name: max(time - overhead, 1e-3) for name, time in times.items()}
 
 
-def python_microseconds(contestants: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def python_microseconds(runs: Runs) -> dict[str, float]:
     """Each one's median time on the CPU per eager call, while the GPU keeps up."""
-    calls = 100
-    samples: dict[str, list[float]] = {name: [] for name in contestants}
+    count = 100
+    samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(REPLAYS):
-        for name, run in contestants.items():
+        for name, run in runs.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(calls):
+            for _ in range(count):
                 run()
-            samples[name].append((time.perf_counter() - start) / calls * 1e6)
+            samples[name].append((time.perf_counter() - start) / count * 1e6)
     return {name: statistics.median(times) for name, times in samples.items()}

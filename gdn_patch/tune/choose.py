@@ -1,4 +1,4 @@
-"""Times -> ladders."""
+"""From times to a table's entry: which schedule, and whose kernel, for which batches."""
 
 import math
 from collections.abc import Collection, Hashable, Mapping
@@ -6,89 +6,95 @@ from itertools import groupby, pairwise, product
 from statistics import fmean
 from typing import NamedTuple
 
-from gdn_decode.tuning import Ladder, Rungs, Schedule
+from gdn_decode.tuning import AnySchedule, Ranges
 
 _NOISE = math.log(1.01)
 _FINAL_FAMILIES, _NEAR = 3, 1.15
 _LOSING_WEIGHT = 3  # a percent slower than the host costs this many percent more
 
 
-class Heat(NamedTuple):
-    """One race at one batch size, in microseconds."""
+class Timing(NamedTuple):
+    """One workload at one batch size, in microseconds."""
 
-    ours: Mapping[Schedule, float]
-    rival: float | None
-
-
-Heats = dict[int, list[Heat]]  # by batch size
-Families = Mapping[Schedule, Hashable]
+    ours: Mapping[AnySchedule, float]
+    peer: float | None  # the fastest
 
 
-def _cost(schedule: Schedule, heats: list[Heat]) -> float:
-    if schedule not in heats[0].ours:
+ByBatch = dict[int, list[Timing]]
+Families = Mapping[AnySchedule, Hashable]
+
+
+def _cost(schedule: AnySchedule, timings: list[Timing]) -> float:
+    if schedule not in timings[0].ours:
         return math.inf
-    times = [(heat.ours[schedule], heat.rival or math.inf) for heat in heats]
-    return fmean(math.log(t) + _LOSING_WEIGHT * math.log(max(t / rival, 1)) for t, rival in times)
+    times = [(timing.ours[schedule], timing.peer or math.inf) for timing in timings]
+    return fmean(math.log(t) + _LOSING_WEIGHT * math.log(max(t / peer, 1)) for t, peer in times)
 
 
-def _family_costs(families: Families, kernels: Collection[Heats]) -> dict[Hashable, float]:
+def _family_costs(families: Families, variants: Collection[ByBatch]) -> dict[Hashable, float]:
     """The mean over batch sizes, each with the family's best schedule for it."""
 
     def cost(family: Hashable) -> float:
         members = [schedule for schedule in families if families[schedule] == family]
-        cells = [heats for by_batch in kernels for heats in by_batch.values()]
-        return fmean(min(_cost(schedule, heats) for schedule in members) for heats in cells)
+        cells = [timings for by_batch in variants for timings in by_batch.values()]
+        return fmean(min(_cost(schedule, timings) for schedule in members) for timings in cells)
 
     return {family: cost(family) for family in dict.fromkeys(families.values())}
 
 
-def winners(families: Families, kernels: Collection[Heats]) -> list[Schedule]:
+def winners(families: Families, variants: Collection[ByBatch]) -> list[AnySchedule]:
     """The first family that is as good as any, so that noise does not change the rounding."""
-    costs = _family_costs(families, kernels)
+    costs = _family_costs(families, variants)
     first = next(f for f in costs if costs[f] <= min(costs.values()) + _NOISE / 2)
     return [schedule for schedule in families if families[schedule] == first]
 
 
-def finalists(families: Families, kernels: Collection[Heats]) -> set[Schedule]:
-    """Of the first family and the best ones: the schedules near its best in some heat."""
-    heats = [heat for by_batch in kernels for heats in by_batch.values() for heat in heats]
-    costs = _family_costs(families, kernels)
+def finalists(families: Families, variants: Collection[ByBatch]) -> set[AnySchedule]:
+    """Of the first family and the best ones: the schedules near its best in some timing."""
+    timings = [
+        timing for by_batch in variants for timings in by_batch.values() for timing in timings
+    ]
+    costs = _family_costs(families, variants)
     best = {*sorted(costs, key=costs.__getitem__)[:_FINAL_FAMILIES], next(iter(costs))}
-    found: set[Schedule] = set()
-    for family, heat in product(best, heats):
-        times = {s: time for s, time in heat.ours.items() if families[s] == family}
+    found: set[AnySchedule] = set()
+    for family, timing in product(best, timings):
+        times = {s: time for s, time in timing.ours.items() if families[s] == family}
         found |= {s for s in times if times[s] <= _NEAR * min(times.values())}
     return found
 
 
-def ladder(members: Collection[Schedule], by_batch: Heats, HV: int) -> Ladder:
-    """As few rungs as keep each batch within the noise of its best: a server compiles them all."""
-    spans: list[tuple[list[int], list[Schedule]]] = []
-    for batch, heats in sorted(by_batch.items()):
-        costs = {schedule: _cost(schedule, heats) for schedule in members}
+def schedules(
+    members: Collection[AnySchedule], by_batch: ByBatch, row_size: int
+) -> Ranges[AnySchedule]:
+    """As few as keep each batch within the noise of its best: a server compiles them all."""
+    spans: list[tuple[list[int], list[AnySchedule]]] = []
+    for batch, timings in sorted(by_batch.items()):
+        costs = {schedule: _cost(schedule, timings) for schedule in members}
         good = [s for s in members if costs[s] <= min(costs.values()) + _NOISE]
         if spans and (shared := [s for s in spans[-1][1] if s in good]):
             spans[-1] = [*spans[-1][0], batch], shared
         else:
             spans.append(([batch], good))
-    limits = [int(HV * math.sqrt(low[-1] * high[0])) for (low, _), (high, _) in pairwise(spans)]
-    rungs = [
+    limits = [
+        int(row_size * math.sqrt(low[-1] * high[0])) for (low, _), (high, _) in pairwise(spans)
+    ]
+    best = [
         min(good, key=lambda s: sum(_cost(s, by_batch[batch]) for batch in batches))
         for batches, good in spans
     ]
-    return tuple(zip([*limits, math.inf], rungs, strict=True))
+    return Ranges(zip([*limits, math.inf], best, strict=True))
 
 
-def wins(schedule: Schedule, heats: list[Heat]) -> bool:
+def wins(schedule: AnySchedule, timings: list[Timing]) -> bool:
     """A draw counts, or noise would cut the batch sizes up between two kernels."""
-    return all(math.log(h.ours[schedule] / h.rival) <= _NOISE for h in heats if h.rival)
+    return all(math.log(t.ours[schedule] / t.peer) <= _NOISE for t in timings if t.peer)
 
 
-def ours_runs(won: Mapping[int, bool], HV: int) -> Rungs[bool]:
+def ours_runs(won: Mapping[int, bool], row_size: int) -> Ranges[bool]:
     """The host keeps all that lies between a batch that it won and the next one measured."""
     runs = [(ours, list(group)) for ours, group in groupby(sorted(won), won.__getitem__)]
     limits = [
-        batches[-1] * HV if ours else following[0] * HV - 1
+        batches[-1] * row_size if ours else following[0] * row_size - 1
         for (ours, batches), (_, following) in pairwise(runs)
     ]
-    return tuple(zip([*limits, math.inf], (ours for ours, _ in runs), strict=True))
+    return Ranges(zip([*limits, math.inf], (ours for ours, _ in runs), strict=True))

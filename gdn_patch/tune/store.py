@@ -2,13 +2,14 @@
 
 import itertools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from gdn_decode import tuning
 
 from ..errors import PatchError
 from ..install import changes
-from ..measure.operations import OPERATIONS
+from ..measure import ops
 
 
 def _set_aside(path: Path) -> Path:
@@ -19,17 +20,18 @@ def _set_aside(path: Path) -> Path:
 def reload() -> None:
     """Make this process's kernels follow the table as it is now."""
     tuning.users.cache_clear()
-    for operation in OPERATIONS.values():
-        operation.launcher.forget()
+    for operation in ops.records():
+        for launcher in operation.launchers:
+            launcher.forget()
 
 
-def save(entries: tuning.Table) -> Path | None:
-    """Other hosts' contests stay. Returns where a damaged table was moved to, if there was one."""
-    path, table, moved = tuning.path().resolve(), {}, None
+def save(entries: Mapping[tuning.AnyKey, tuning.Entry]) -> Path | None:
+    """Other hosts' comparisons and unknown entries stay. Returns where a damaged table went."""
+    path, table, moved = tuning.path().resolve(), tuning.Table(), None
     path.parent.mkdir(parents=True, exist_ok=True)
     with changes.locked([path.parent]):
         try:
-            table = tuning.decode(path.read_bytes()) if path.exists() else {}
+            table = tuning.decode(path.read_bytes()) if path.exists() else table
         except tuning.NewerFormatError as error:
             raise PatchError(
                 f"Cannot add to {path}: {error}. Use that gdn-decode, or name another file in "

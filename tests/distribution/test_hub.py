@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from gdn_decode.delta_rule.schedule import Schedule
 from gdn_decode.launch import gpu_of
-from gdn_decode.tuning import Schedule, encode
+from gdn_decode.tuning import encode
 from support import mock_hub
 from support.envs import ROOT, our_path, run
 from support.numerics import DEVICE, QWEN
@@ -59,7 +60,6 @@ import torch
 from kernels import get_kernel
 import gdn_decode
 from support.numerics import *
-from gdn_patch.measure.inputs import Inputs
 
 kernel = get_kernel({REPO!r}, version=1, trust_remote_code=True)
 assert kernel.__file__.startswith({hub["HF_HOME"]!r})
@@ -67,7 +67,7 @@ function = kernel.fused_recurrent_gated_delta_rule_packed_decode
 for f in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
     assert_packed_is_right(Inputs(QWEN, DEVICE).packed(2), f)
 gpu = kernel.launch.gpu_of(torch.device(DEVICE))
-assert kernel.schedule.ladder_for("packed", QWEN.shape, gpu)[0][1] == {tuple(TUNED)}
+assert kernel.packed.schedules.PLAIN.schedules(QWEN.shape, gpu).at(1) == {tuple(TUNED)}
 assert kernel.tuning.shipped() == gdn_decode.tuning.shipped()
 """
     gpu = gpu_of(torch.device(DEVICE)).name

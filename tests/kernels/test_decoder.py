@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from gdn_decode import ReplayDecoder, reference
-from gdn_patch.measure.check import HALF_READS_ERROR, RING_ERROR
-from gdn_patch.measure.inputs import Inputs, Layer, in_float64
-from support.numerics import BF16, DEVICE, QWEN, assert_close, same_bits, slots
+from gdn_patch.measure.accuracy import in_float64
+from gdn_patch.measure.delta_rule.layer import Layer
+from gdn_patch.measure.ops.replay import HALF_READS_ERROR, RING_ERROR
+from support.numerics import BF16, DEVICE, QWEN, Inputs, assert_close, same_bits, slots
 
 both_ways = pytest.mark.parametrize("half_reads", [False, True])
 

@@ -12,7 +12,8 @@ import gdn_decode
 from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
 from gdn_decode import reference
 from gdn_patch.hosts.vllm import PACKED_DECODE
-from gdn_patch.measure.inputs import Inputs, Layer, in_float64
+from gdn_patch.measure.accuracy import in_float64
+from gdn_patch.measure.delta_rule.layer import Layer
 from support.numerics import (
     BF16,
     DEVICE,
@@ -20,11 +21,12 @@ from support.numerics import (
     FP32,
     ON_GPU,
     QWEN,
+    Inputs,
     assert_close,
     assert_packed_is_right,
     cloned,
-    ladder_on,
     same_bits,
+    schedules_on,
     shifted,
     slots,
 )
@@ -37,7 +39,7 @@ def inputs(layer, batch, seed=0):
 
 
 def test_the_signature_is_vllms_plus_two_keywords():
-    expected = [*PACKED_DECODE.pieces[0].parameters, "first_slot", "prefetch_state"]
+    expected = [*PACKED_DECODE.relies_on[0].parameters, "first_slot", "prefetch_state"]
     assert list(inspect.signature(packed).parameters) == expected
 
 
@@ -85,58 +87,23 @@ def test_any_shape_and_padding(H, ratio, K, V, state_dtype, indices, first_slot,
     "layer", [Layer(1, 2), Layer(1, 1, state_dtype=BF16), Layer(1, 1, 72, 80)], ids=str
 )
 def test_every_gpus_schedules_give_the_same_right_bits(layer, arch):
-    ladder, results = ladder_on(arch, "packed", layer), []
-    assert len({rung.family for rung in ladder}) == 1
-    for rung in ladder:
+    schedules, results = schedules_on(arch, "packed", layer), []
+    assert len({schedule.family for schedule in schedules}) == 1
+    for schedule in schedules:
         results.append(x := inputs(layer, 1))
-        with gdn_decode.packed.launcher.held_to(rung):
+        with gdn_decode.packed.launcher.held_to(schedule):
             assert_packed_is_right(x)
         assert all(same_bits(x[name], results[0][name]) for name in ("out", "initial_state"))
 
 
 def test_the_gb10_gets_one_program_per_head():
-    assert [rung[:3] for rung in ladder_on(121, "packed", Layer(16, 16))] == [(32, 4, 4)]
-
-
-@pytest.mark.parametrize("padding", [(0, -1), (6, 2**31 - 1)], ids=["below", "past the pool"])
-def test_padded_rows_give_zero_and_touch_nothing(padding):
-    x = inputs(QWEN, 4) | Inputs(QWEN, DEVICE).weights_and_state(5)
-    x["ssm_state_indices"] = slots(3, *padding, 5)
-    x["initial_state"][0] = x["out"][:] = NAN
-    for name in ("mixed_qkv", "a", "b"):
-        x[name][1:3] = NAN
-    assert_packed_is_right(x)
-    assert not x["out"][1:3].any()
+    assert [schedule[:3] for schedule in schedules_on(121, "packed", Layer(16, 16))] == [(32, 4, 4)]
 
 
 def test_slot_zero_is_live_with_first_slot_zero():
     x = inputs(QWEN, 2) | {"ssm_state_indices": slots(0, -1), "first_slot": 0}
     assert_packed_is_right(x)
     assert x["out"][0].any()
-
-
-def test_an_empty_batch_changes_nothing():
-    x = inputs(QWEN, 0)
-    before = x["initial_state"].clone()
-    assert packed(**x)[0].shape == (0, 1, QWEN.HV, 128)
-    assert same_bits(x["initial_state"], before)
-
-
-def test_offsets_past_32_bits():
-    stride, size, named = 540_672, QWEN.HV * 128 * 128, [1, 3971, 3972, 3999]
-    pages = torch.empty(4000, stride, dtype=BF16, device=DEVICE)  # untouched pages cost no memory
-    nearby = sorted({0, 2, 27, 28, 3970, 3973, 3998, *named})
-    pages[nearby] = Inputs(QWEN, DEVICE).normal(len(nearby), stride)
-    small = pages[nearby]
-    x = inputs(QWEN, 4)
-    pool = {"initial_state": small[:, :size].unflatten(1, (-1, 128, 128))}
-    expected = cloned(x) | pool | {"ssm_state_indices": slots(*map(nearby.index, named))}
-    assert_packed_is_right(expected)
-
-    pool = {"initial_state": pages[:, :size].unflatten(1, (-1, 128, 128))}
-    packed(**x | pool | {"ssm_state_indices": slots(*named)})
-    assert same_bits(x["out"], expected["out"])
-    assert same_bits(pages[nearby], small)
 
 
 def test_beta_is_not_rounded():
@@ -182,11 +149,10 @@ def test_any_alignment():
 
 
 @pytest.mark.parametrize("prefetch", [False, True])
-@pytest.mark.parametrize("state_dtype", [FP32, BF16])
 @pytest.mark.parametrize("aligned", [True, False])
-def test_a_rows_bits_do_not_depend_on_its_batch(state_dtype, prefetch, aligned):
+def test_with_a_bf16_state_too_a_rows_bits_do_not_depend_on_its_batch(prefetch, aligned):
     batches = (1, 2, 33, 257) if ON_GPU else (1, 3)
-    layer = replace(QWEN, state_dtype=state_dtype, dtype=FP32 if prefetch else BF16)
+    layer = replace(QWEN, state_dtype=BF16, dtype=FP32 if prefetch else BF16)
     whole = inputs(layer, batches[-1])
     results = []
     for batch in batches:
@@ -221,11 +187,3 @@ def test_error_does_not_build_up_over_many_steps():
         packed(**x | token)
         reference.fused_recurrent_gated_delta_rule_packed_decode(**exact | in_float64(token))
     assert_close(x["initial_state"], exact["initial_state"], 2)
-
-
-def test_torch_compile_makes_one_graph_and_updates_in_place():
-    compiled = torch.compile(packed, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
-    for batch in (2, 3):
-        x, eager = inputs(QWEN, batch), inputs(QWEN, batch)
-        compiled(**x)
-        assert all(map(same_bits, (x["out"], x["initial_state"]), packed(**eager)))

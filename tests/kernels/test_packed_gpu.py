@@ -4,27 +4,10 @@ import pytest
 import torch
 
 from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
-from gdn_patch.measure.inputs import Inputs, Layer
-from support.numerics import assert_packed_is_right, cloned, same_bits, slots
+from gdn_patch.measure.delta_rule.layer import Layer
+from support.numerics import Inputs, assert_packed_is_right, cloned, same_bits, slots
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.mark.parametrize("prefetch", [False, True])
-def test_a_replayed_graph_follows_new_slots_and_padding(prefetch):
-    source = Inputs(Layer(), "cuda")
-    x = source.token(4) | source.weights_and_state(7) | {"ssm_state_indices": slots(1, 2, 3, 4)}
-    packed(**x, prefetch_state=prefetch)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        packed(**x, prefetch_state=prefetch)
-    x["ssm_state_indices"].copy_(slots(7, 2, 5, 0))
-    eager = cloned(x)
-    assert_packed_is_right(eager)
-    graph.replay()
-    assert same_bits(x["out"], eager["out"]) and same_bits(
-        x["initial_state"], eager["initial_state"]
-    )
 
 
 def test_more_heads_than_a_grids_second_axis_holds():

@@ -5,8 +5,8 @@ import torch
 
 from gdn_decode import UnsupportedError
 from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
-from gdn_patch.measure.inputs import Inputs, Layer
-from support.numerics import DEVICE, same_bits
+from gdn_patch.measure.delta_rule.layer import Layer
+from support.numerics import DEVICE, Inputs, same_bits
 
 SMALL = Layer(2, 4, 16, 16)
 

@@ -6,17 +6,19 @@ from hypothesis import strategies as st
 import gdn_decode
 from gdn_decode import fused_recurrent_gated_delta_rule as recurrent
 from gdn_decode import reference
-from gdn_patch.measure.inputs import Inputs, Layer, in_float64
+from gdn_patch.measure.accuracy import in_float64
+from gdn_patch.measure.delta_rule.layer import Layer
 from support.numerics import (
     BF16,
     DEVICE,
     FP16,
     FP32,
     QWEN,
+    Inputs,
     assert_close,
     cloned,
-    ladder_on,
     same_bits,
+    schedules_on,
 )
 
 
@@ -61,8 +63,8 @@ def test_the_h100s_schedules_give_a_row_the_same_right_bits_in_any_batch():
     x = Inputs(QWEN, DEVICE).recurrent(3)
     alone = {name: t[2:] if torch.is_tensor(t) else t for name, t in x.items()}
     results = []
-    for rung in ladder_on(90, "recurrent", QWEN):
-        with gdn_decode.recurrent.launcher.held_to(rung):
+    for schedule in schedules_on(90, "recurrent", QWEN):
+        with gdn_decode.recurrent.launcher.held_to(schedule):
             results += [[t[2:] for t in assert_right(x)], recurrent(**alone)]
     assert all(all(map(same_bits, results[0], result)) for result in results)
 

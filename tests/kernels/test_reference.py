@@ -1,15 +1,13 @@
 """The other tests trust the reference, so it is held to the textbook's matrix form here."""
 
 import math
-import os
-import subprocess
-import sys
 
 import torch
 
 from gdn_decode import reference
-from gdn_patch.measure.inputs import Inputs, Layer, in_float64
-from support.envs import our_path
+from gdn_patch.measure.accuracy import in_float64
+from gdn_patch.measure.delta_rule.layer import Layer
+from support.numerics import Inputs
 
 
 def test_packed_reference_is_the_gated_delta_rule():
@@ -29,18 +27,3 @@ def test_packed_reference_is_the_gated_delta_rule():
             expected = before[slot, head] @ forget + beta * torch.outer(vs.view(HV, V)[head], k)
             torch.testing.assert_close(state[slot, head], expected, rtol=0, atol=1e-13)
             torch.testing.assert_close(out[row, 0, head], expected @ q / K**0.5, rtol=0, atol=1e-13)
-
-
-def test_cpu_tensors_run_the_reference_without_the_interpreter():
-    program = """
-import gdn_decode, torch
-from gdn_patch.measure.inputs import Inputs, Layer
-name = "fused_recurrent_gated_delta_rule_packed_decode"
-ours, plain = (
-    getattr(module, name)(**Inputs(Layer(), "cpu").packed(3), first_slot=2)
-    for module in (gdn_decode, gdn_decode.reference)
-)
-assert all(map(torch.equal, ours, plain))
-"""
-    environ = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": our_path()}
-    subprocess.run([sys.executable, "-c", program], env=environ, check=True)

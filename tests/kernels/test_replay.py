@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 import gdn_decode
 from gdn_decode import UnsupportedError, reference
 from gdn_decode import fused_recurrent_gated_delta_rule_replayssm as replay
-from gdn_patch.measure.inputs import Inputs, Layer, in_float64
+from gdn_decode.delta_rule.schedule import Schedule
+from gdn_patch.measure.accuracy import in_float64
+from gdn_patch.measure.delta_rule.layer import Layer
 from support.numerics import (
     BF16,
     DEVICE,
@@ -18,12 +20,12 @@ from support.numerics import (
     FP32,
     ON_GPU,
     QWEN,
+    Inputs,
     assert_close,
     assert_pool_is_right,
     cloned,
-    ladder_on,
     same_bits,
-    shifted,
+    schedules_on,
     slots,
 )
 
@@ -104,44 +106,18 @@ def test_a_full_ring_of_32(half_reads):
     assert_replay_is_right(inputs(QWEN, [(31, False), (32, True)], 32, half_reads))
 
 
-@pytest.mark.parametrize("half_reads", [False, True])
-def test_padded_rows_give_zero_and_touch_nothing(half_reads):
-    x = inputs(QWEN, PATHS, half_reads=half_reads) | {"ssm_state_indices": slots(0, -1, 5, 0)}
-    x["mixed_qkv"][:] = float("nan")
-    before = cloned(x)
-    assert not replay(**x)[0].any()
-    assert all(same_bits(x[name], before[name]) for name in WRITTEN[1:])
-
-
 def test_a_fast_decay_does_not_spoil_the_entries_after_it():
     x = inputs(replace(QWEN, dtype=FP32), [(9, False), (9, True)])
     x["g_cache"][:, :, 1] = -3e4
     assert_replay_is_right(x)
 
 
-@pytest.mark.parametrize("half_reads", [False, True])
-def test_any_alignment(half_reads):
-    x = inputs(QWEN, PATHS, half_reads=half_reads)
-    assert_replay_is_right({n: shifted(t) if torch.is_tensor(t) else t for n, t in x.items()})
-
-
-def test_offsets_past_32_bits():
-    small = inputs(QWEN, [(3, False), (3, True)]) | {"ssm_state_indices": slots(1, 2)}
-    x = cloned(small) | {"ssm_state_indices": slots(3998, 3999)}
-    for name in WRITTEN[1:]:
-        pages = torch.empty(4000, 540_672, dtype=x[name].dtype, device=DEVICE)
-        x[name] = pages[:, : x[name][1].numel()].unflatten(1, x[name].shape[1:])
-        x[name][3998:] = small[name][1:]
-    assert same_bits(replay(**x)[0], replay(**small)[0])
-    assert all(same_bits(x[name][3998:], small[name][1:]) for name in WRITTEN[1:])
-
-
 @pytest.mark.parametrize(("state_dtype", "half"), [(FP32, False), (FP32, True), (BF16, False)])
 def test_the_h100s_schedules_give_the_same_right_bits(state_dtype, half):
     layer, results = replace(QWEN, state_dtype=state_dtype), []
-    for rung in ladder_on(90, "replay, half reads" if half else "replay", layer):
+    for schedule in schedules_on(90, "replay, half reads" if half else "replay", layer):
         results.append(x := inputs(layer, PATHS, half_reads=half))
-        with gdn_decode.replay.launcher.held_to(rung):
+        with gdn_decode.replay.launcher.held_to(schedule):
             assert_replay_is_right(x)
         # The interpreter's matrix products take their order of summation from their size.
         assert not ON_GPU or all(same_bits(x[name], results[0][name]) for name in WRITTEN)
@@ -152,7 +128,7 @@ def test_the_h100s_schedules_give_the_same_right_bits(state_dtype, half):
 def test_each_row_gets_its_turn_however_many_flush(every, half_reads):
     rows = [PATHS[row % 4] if row % every == 0 else (1 + row % 14, False) for row in range(35)]
     x = inputs(QWEN if ON_GPU else Layer(1, 1, 128, 32), rows, half_reads=half_reads)
-    with gdn_decode.replay.launcher.held_to(gdn_decode.tuning.Schedule(16, 2, 4, spare=3)):
+    with gdn_decode.replay.launcher.held_to(Schedule(16, 2, 4, spare=3)):
         assert_replay_is_right(x)
 
 
@@ -199,10 +175,3 @@ def test_an_argument_that_is_too_short_is_named(name):
     x = inputs(Layer(1, 1, 16, 16), PATHS)
     with pytest.raises(ValueError, match=f"`{name}`: expected shape"):
         replay(**x | {name: x[name][1:]})
-
-
-def test_torch_compile_makes_one_graph_and_updates_in_place():
-    x, eager = (inputs(QWEN, PATHS[2:], half_reads=True) for _ in range(2))
-    torch.compile(replay, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")(**x)
-    replay(**eager)
-    assert all(same_bits(x[name], eager[name]) for name in WRITTEN)

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gdn_decode import decode_step, reference
-from gdn_patch.measure.inputs import Inputs, Layer, in_float64
+from gdn_patch.measure.accuracy import in_float64
+from gdn_patch.measure.delta_rule.layer import Layer
 from support.numerics import (
     BF16,
     DEVICE,
@@ -16,11 +17,11 @@ from support.numerics import (
     FP32,
     ON_GPU,
     QWEN,
+    Inputs,
     assert_close,
     assert_pool_is_right,
     cloned,
     same_bits,
-    shifted,
     slots,
 )
 
@@ -82,43 +83,6 @@ def test_extreme_heads(layer):
     assert_step_is_right(inputs(layer, 1) | NO_NORM)
 
 
-def test_nans_in_padded_rows_and_their_slots_go_nowhere():
-    x = inputs(QWEN, 4) | {"indices": slots(3, 0, -1, 4)}
-    x["state"][0] = x["out"][:] = float("nan")
-    for name in ("mixed_qkv", "a", "b", "z"):
-        x[name][1:3] = float("nan")
-    assert_step_is_right(x)
-    assert not x["out"][1:3].any()
-
-
-def test_any_alignment():
-    x = inputs(QWEN, 1)
-    assert_step_is_right({n: shifted(t) if torch.is_tensor(t) else t for n, t in x.items()})
-
-
-def test_offsets_past_32_bits():
-    small = inputs(QWEN, 1)
-    x = cloned(small) | {"indices": slots(3999)}
-    for name in ("state", "conv_state"):
-        pages = torch.empty(4000, 540_672, dtype=x[name].dtype, device=DEVICE)
-        x[name] = pages[:, : x[name][1].numel()].unflatten(1, x[name].shape[1:])
-        x[name][3999] = small[name][1]
-    small["conv_state"] = small["conv_state"].contiguous()
-    assert same_bits(decode_step(**x), decode_step(**small))
-    assert all(same_bits(x[name][3999], small[name][1]) for name in ("state", "conv_state"))
-
-
-@pytest.mark.parametrize("norm", [{}, NO_NORM], ids=["norm", "no norm"])
-def test_a_rows_bits_do_not_depend_on_its_batch(norm):
-    whole = inputs(QWEN, 257 if ON_GPU else 2) | norm
-    alone = cloned(whole)
-    rows = ("mixed_qkv", "a", "b", "z", "out", "indices")
-    alone |= {name: alone[name][:1] for name in rows if alone[name] is not None}
-    assert same_bits(decode_step(**whole)[0], decode_step(**alone)[0])
-    slot = whole["indices"][0]
-    assert same_bits(whole["state"][slot], alone["state"][slot])
-
-
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
@@ -141,7 +105,7 @@ def test_a_bad_argument_is_named_and_nothing_is_written(name, spoil, message):
     assert all(same_bits(x[name], before[name]) for name in WRITTEN)
 
 
-def test_torch_compile_makes_one_graph_and_updates_in_place():
+def test_torch_compile_without_a_workspace():
     backend = "inductor" if ON_GPU else "aot_eager"
     x, eager = inputs(QWEN, 2), inputs(QWEN, 2)
     torch.compile(decode_step, fullgraph=True, backend=backend)(**x | {"workspace": None})
@@ -152,7 +116,7 @@ def test_torch_compile_makes_one_graph_and_updates_in_place():
 @pytest.mark.gpu
 @pytest.mark.parametrize("norm", [{}, NO_NORM], ids=["norm", "no norm"])
 @pytest.mark.parametrize("layer", [Layer(1, 16), Layer(2, 6)], ids=str)
-def test_the_shared_history_has_no_race(layer, norm):
+def test_the_shared_history_has_no_data_race(layer, norm):
     start = inputs(layer, 512) | norm
     assert_step_is_right(first := cloned(start))
     for _ in range(20):

@@ -12,7 +12,8 @@ import gdn_decode
 from gdn_decode import UnsupportedError, reference
 from gdn_decode import fused_sigmoid_gating_delta_rule_update as update
 from gdn_patch.hosts.vllm import MIXED_BATCHES
-from gdn_patch.measure.inputs import Inputs, Layer, in_float64
+from gdn_patch.measure.accuracy import in_float64
+from gdn_patch.measure.delta_rule.layer import Layer
 from support.numerics import (
     BF16,
     DEVICE,
@@ -20,12 +21,12 @@ from support.numerics import (
     FP32,
     ON_GPU,
     QWEN,
+    Inputs,
     assert_close,
     assert_pool_is_right,
     cloned,
-    ladder_on,
     same_bits,
-    shifted,
+    schedules_on,
     slots,
 )
 
@@ -48,7 +49,7 @@ def assert_update_is_right(x):
 
 
 def test_the_signature_is_vllms_plus_a_keyword():
-    expected = [*MIXED_BATCHES.pieces[0].parameters, "beta_scale", "first_slot"]
+    expected = [*MIXED_BATCHES.relies_on[0].parameters, "beta_scale", "first_slot"]
     assert list(inspect.signature(update).parameters) == expected
 
 
@@ -112,9 +113,8 @@ def test_a_mixed_batchs_call():
     assert_update_is_right(x | {"ssm_state_indices": table[:, 0]})
 
 
-@pytest.mark.parametrize("state_dtype", [FP32, BF16])
-def test_a_requests_bits_do_not_depend_on_its_batch(state_dtype):
-    whole = inputs(replace(QWEN, state_dtype=state_dtype), [1] + [2] * (33 if ON_GPU else 1), 2)
+def test_with_a_bf16_state_too_a_requests_bits_do_not_depend_on_its_batch():
+    whole = inputs(replace(QWEN, state_dtype=BF16), [1] + [2] * (33 if ON_GPU else 1), 2)
     alone = cloned(whole) | {name: whole[name][:, :1] for name in "qkv"}
     (out, pool), (own_out, own_pool) = (
         update(**whole),
@@ -138,28 +138,13 @@ def test_vllms_warm_up_call():
     assert not out.any() and page.eq(1).all()
 
 
-def test_any_alignment():
-    x = inputs(QWEN, [2], 2)
-    assert_update_is_right({n: shifted(t) if torch.is_tensor(t) else t for n, t in x.items()})
-
-
-def test_offsets_past_32_bits():
-    small = inputs(QWEN, [2], 2) | {"ssm_state_indices": slots(1, 2)[None]}
-    pages = torch.empty(4000, 540_672, device=DEVICE)
-    pool = pages[:, : QWEN.HV * 128 * 128].unflatten(1, (-1, 128, 128))
-    pool[[3972, 3999]] = small["initial_state"][1:]
-    out, _ = update(**small | {"initial_state": pool, "ssm_state_indices": slots(3972, 3999)[None]})
-    expected, state = update(**small)
-    assert same_bits(out, expected) and same_bits(pool[[3972, 3999]], state[1:])
-
-
 @pytest.mark.parametrize("state_dtype", [FP32, BF16])
 def test_the_h100s_schedules_give_the_same_right_bits(state_dtype):
     layer, results = Layer(1, 1, state_dtype=state_dtype), []
-    rungs = ladder_on(90, "tokens", layer) + ladder_on(90, "tokens, single", layer)
-    for rung in dict.fromkeys(rungs):
+    schedules = schedules_on(90, "tokens", layer) + schedules_on(90, "tokens, single", layer)
+    for schedule in dict.fromkeys(schedules):
         x = inputs(layer, [2, 0], 2)
-        with gdn_decode.tokens.launcher.held_to(rung):
+        with gdn_decode.tokens.launcher.held_to(schedule):
             results.append((assert_update_is_right(x), x["initial_state"]))
         assert all(map(same_bits, results[0], results[-1]))
 
@@ -180,9 +165,3 @@ def test_other_modes_are_refused_and_nothing_is_written(change, message):
     with pytest.raises(UnsupportedError, match=message):
         update(**x | change)
     assert same_bits(x["initial_state"], before["initial_state"])
-
-
-def test_torch_compile_makes_one_graph_and_updates_in_place():
-    compiled = torch.compile(update, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
-    x, eager = inputs(QWEN, [2, 1], 2), inputs(QWEN, [2, 1], 2)
-    assert all(map(same_bits, (compiled(**x)[0], x["initial_state"]), update(**eager)))

@@ -3,11 +3,11 @@ import sys
 
 import pytest
 
-import gdn_decode
 from gdn_patch import display
-from gdn_patch.measure import check
+from gdn_patch.measure import bench, check, ops
+from support import example_op
 from support.envs import NO_GPU, ROOT, run
-from support.numerics import ON_GPU
+from support.numerics import DEVICE, ON_GPU
 
 SCRIPT = ROOT / "apply_kernel.py"
 
@@ -83,7 +83,9 @@ def test_an_unknown_host():
 
 
 def test_check_passes_with_or_without_a_gpu():
-    assert "checks passed" in run(sys.executable, SCRIPT, "check", TRITON_INTERPRET="0").stdout
+    said = run(sys.executable, SCRIPT, "check", TRITON_INTERPRET="0").stdout
+    assert "checks passed" in said
+    assert all(f"\n{v.name} " in said for record in ops.records() for v in record.variants)
 
 
 def test_check_names_the_versions_whose_interpreter_cannot_run_it():
@@ -98,14 +100,14 @@ runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
 
 @pytest.mark.parametrize("factor", [1.0001, float("nan")])
 def test_check_catches_a_slightly_wrong_kernel(monkeypatch, factor):
-    name = "fused_recurrent_gated_delta_rule_packed_decode"
+    (record,) = ops.records(["packed"])
 
     def wrong(**arguments):
-        out, state = getattr(gdn_decode.reference, name)(**arguments)
+        out, state = record.reference(**arguments)
         return out, state.mul_(factor)
 
-    monkeypatch.setattr(gdn_decode, name, wrong)
-    assert not check.cases("cpu")[0]().outcome.passed
+    monkeypatch.setattr(record, "function", wrong)
+    assert not check.cases([record], "cpu")[0]().outcome.passed
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
@@ -121,3 +123,22 @@ def test_bench_prints_json_that_the_table_can_show(capsys):
     assert 0.5 < fits["us"]["ours"] / fits["us"]["copy"] < 10 and not too_large["us"]
     display.benched(report, "vLLM")
     assert "no memory" in capsys.readouterr().out
+
+
+def test_an_operation_of_another_kind_is_checked_and_shown(capsys):
+    display.checked([case() for case in check.cases([example_op.RECORD], DEVICE)], {})
+    assert "checks passed" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_an_operation_of_another_kind_is_timed_and_shown(capsys):
+    record = example_op.RECORD
+    bench.compile_ahead(layers := {record: record.layers.real})
+    cells = [cell() for cell in bench.cells(layers, [4], None)]
+    assert [(cell["width"], *cell["us"]) for cell in cells] == [
+        (width, "ours", "torch") for width in (1024, 4096)
+    ]
+    python = {record.name: bench.python_time(record, None)}
+    report = {"machine": {}, "stock": None, "other": None, "cells": cells, "python_us": python}
+    display.benched(report, "vLLM")
+    assert "width" in capsys.readouterr().out

@@ -62,14 +62,14 @@ def installed_fault():
 def test_the_next_run_finishes_the_job(env, tmp_path, monkeypatch, kind, start, goal):
     env.fla.symlink_to(env.fla.rename(tmp_path / "cached.py"))
     environment = locate.probe(VLLM, str(env.python))
-    verdict = apply.judge(environment.require_host())
+    compatibility = apply.check_compatibility(environment.require_host())
     # Fewer and shorter files, and no parsing, keep thousands of runs quick.
     for module in VLLM.attached_modules(env.row):
         VLLM.source_path(env.package, module).write_text("stock = 1\n")
     code = dict.fromkeys(["__init__.py", "gdn_patch/a.py", "gdn_patch/hosts/b.py"], b"new = 1\n")
     monkeypatch.setattr(private, "code_to_install", lambda _: dict(code))
     for module in (apply, status):
-        monkeypatch.setattr(module, "judge", lambda *_, **__: verdict)
+        monkeypatch.setattr(module, "check_compatibility", lambda *_, **__: compatibility)
     monkeypatch.setattr(os, "fsync", lambda _: sys.audit("fsync"))
 
     def go_to(state):

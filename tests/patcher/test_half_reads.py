@@ -1,18 +1,25 @@
-"""Opting in, and what keeps vLLM away from a split slot. tests/engine has the real engine."""
+"""Turning them on, and what keeps vLLM away from a split slot. tests/engine has the real engine."""
 
+import importlib.util
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy
 import pytest
 import torch
 
 from gdn_decode import reference
-from gdn_patch.hosts import routing, vllm, vllm_half_reads
-from gdn_patch.measure.check import HALF_READS_ERROR
-from gdn_patch.measure.inputs import Inputs, Layer, in_float64
+from gdn_patch.hosts import vllm
+from gdn_patch.measure.accuracy import in_float64
+from gdn_patch.measure.delta_rule.layer import Layer
+from gdn_patch.measure.ops.replay import HALF_READS_ERROR
+from gdn_patch.server import routing
+from gdn_patch.server.vllm import half_reads
+from scripts.host_sources import fetch
+from support import stubs
 from support.envs import edit
-from support.numerics import BF16, DEVICE, FP32, assert_close
+from support.numerics import BF16, DEVICE, FP32, Inputs, assert_close
 
 ROW = vllm.VLLM.rows[-1]
 
@@ -52,13 +59,19 @@ def test_no_force_puts_them_beside_an_unknown_scheduler(env):
     assert "stays stock" not in env.cli("apply")
 
 
-def plan(counts, indices, position, flush, length, *_):
-    position[:] = counts[indices]
-    flush[:] = position == length - 1
-    counts[indices] = (position + 1) % length
+@pytest.fixture
+def planner(monkeypatch):
+    """vLLM's own, from its source file."""
+    name = ROW.modules["planner"]
+    path = vllm.VLLM.source_path(fetch("vllm", "0.35.0") / "vllm", name)
+    spec = importlib.util.spec_from_file_location(name, path)
+    monkeypatch.setattr(sys, "meta_path", [stubs.Finder("vllm"), *sys.meta_path])
+    with mock.patch.dict(sys.modules, {name: importlib.util.module_from_spec(spec)}):
+        spec.loader.exec_module(sys.modules[name])
+        return getattr(sys.modules[name], vllm.PLANNER)
 
 
-def build(monkeypatch, *, replay=True, state=FP32, policy="fcfs", caching=True):
+def build(monkeypatch, plan=None, *, replay=True, state=FP32, policy="fcfs", caching=True):
     class ModelState(SimpleNamespace):
         def prepare_attn(self, input_batch):
             return input_batch
@@ -74,7 +87,7 @@ def build(monkeypatch, *, replay=True, state=FP32, policy="fcfs", caching=True):
         cache_config=SimpleNamespace(enable_prefix_caching=caching),
     )
     config.compilation_config = SimpleNamespace(static_forward_context={"layer": layer})
-    vllm_half_reads.layer_init({vllm.PLANNER: plan}, ROW, lambda _: None)(layer)
+    half_reads.layer_init({vllm.PLANNER: plan}, ROW, lambda _: None)(layer)
     return layer, ModelState(vllm_config=config, max_num_reqs=4, device=DEVICE)
 
 
@@ -94,8 +107,9 @@ def test_priority_scheduling_with_prefix_caching_is_refused(monkeypatch):
         build(monkeypatch, policy="priority")
 
 
-def test_a_row_that_is_still_in_its_prompt_leaves_a_true_state(monkeypatch):
-    layer, model_state = build(monkeypatch)
+@pytest.mark.download
+def test_a_row_that_is_still_in_its_prompt_leaves_a_true_state(monkeypatch, planner):
+    layer, model_state = build(monkeypatch, planner)
     source = Inputs(Layer(1, 1), DEVICE)
     x = source.replay(2)
     counts = torch.zeros(3, dtype=torch.int32, device=DEVICE)

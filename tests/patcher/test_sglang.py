@@ -56,7 +56,7 @@ def test_an_upgrade_that_moves_the_kernel_then_the_printed_revert(tmp_path, mode
 def test_it_starts_as_stock_when_disabled_or_damaged(env, mode):
     env.cli("apply", "--mode", mode)
     assert not env.serve(GDN_DECODE_DISABLE="1")["ours"]
-    edit(env.private / "gdn_decode/recurrence.py", "1e-6", "1e-3")
+    edit(env.private / "gdn_decode/delta_rule/recurrence.py", "1e-6", "1e-3")
     served = env.serve()
     (line,) = served["log"]
     assert not served["ours"] and "SGLang runs as stock" in line

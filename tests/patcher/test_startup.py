@@ -11,8 +11,8 @@ both_modes = pytest.mark.parametrize("mode", ["file", "plugin"])
 
 DAMAGE = {
     "missing": shutil.rmtree,
-    "broken": lambda folder: (folder / "gdn_patch/hosts/runtime.py").write_text("def ("),
-    "edited": lambda folder: edit(folder / "gdn_decode/recurrence.py", "1e-6", "1e-3"),
+    "broken": lambda folder: (folder / "gdn_patch/startup.py").write_text("def ("),
+    "edited": lambda folder: edit(folder / "gdn_decode/delta_rule/recurrence.py", "1e-6", "1e-3"),
     "mismatched": lambda folder: edit(
         folder / "gdn_patch/install/guard.py", "FORMAT = 1", "FORMAT = 2"
     ),

@@ -9,9 +9,12 @@ import torch
 
 from gdn_decode import reference
 from gdn_decode.tuning import always
-from gdn_patch.hosts import routing, vllm, vllm_step
-from gdn_patch.measure.inputs import Inputs, Layer, in_float64
-from support.numerics import DEVICE, assert_close
+from gdn_patch.hosts import vllm
+from gdn_patch.measure.accuracy import in_float64
+from gdn_patch.measure.delta_rule.layer import Layer
+from gdn_patch.server import routing
+from gdn_patch.server.vllm import step as vllm_step
+from support.numerics import DEVICE, Inputs, assert_close
 
 ROW, LAYER = vllm.VLLM.rows[-1], Layer(1, 2)
 

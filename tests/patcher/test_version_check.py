@@ -88,7 +88,7 @@ def test_a_moved_module_is_refused(env):
     assert_refused(env, f"{env.layer} is missing", "--force")
 
 
-def test_each_replacement_is_judged_alone_and_prefetch_cannot_be_forced(env):
+def test_each_replacement_is_checked_alone_and_prefetch_cannot_be_forced(env):
     edit(env.conv, "tl.extra.cuda.gdc_wait()", "pass")
     said = env.cli("apply", "--force")
     assert "+ packed decode: same code" in said

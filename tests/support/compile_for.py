@@ -1,24 +1,17 @@
-"""Compile all schedules for a GPU that is not here: compile_for.py BACKEND ARCH LAYER..."""
+"""Compile all schedules for a GPU that is not here: compile_for.py BACKEND ARCH real|odd..."""
 
+import itertools
 import json
 import re
 import subprocess
 import sys
 import tempfile
 
-import torch
 import triton
 
 from gdn_decode.schedule import Gpu
-from gdn_patch.measure.compile_ahead import compile_kernel, pretend_to_have
-from gdn_patch.measure.inputs import Layer
-from gdn_patch.measure.operations import OPERATIONS, applies
-
-LAYERS = {
-    "fp32": Layer(),
-    "bf16": Layer(2, 6, state_dtype=torch.bfloat16),
-    "odd": Layer(1, 2, 96, 192, torch.float16),
-}
+from gdn_patch.measure.compile_ahead import compile_variant, pretend_to_have
+from support.records import RECORDS
 
 
 def spilled_bytes(kernel):
@@ -33,26 +26,29 @@ def spilled_bytes(kernel):
 
 def facts(kernel, launch):
     code = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
+    options = launch.schedule.compiler_options
     before_wait, wait, _ = code.partition("griddepcontrol.wait")
     early = before_wait if wait else ""
     return {
         "name": f"{kernel.name} {launch.schedule}",
-        "spilled": 0 if launch.schedule.registers else spilled_bytes(kernel),
+        "spilled": 0 if "maxnreg" in options else spilled_bytes(kernel),
         "wide_loads": bool(re.search(r"ld\.global\S*\.v4|load_dwordx4", code)),
-        "waits": bool(wait) == launch.schedule.dependent_launch,
+        "waits": bool(wait) == ("launch_pdl" in options),
         "loads_early": "ld.global" in early,
         "acts_early": bool(re.search(r"st\.global|atom\.|launch_dependents", early)),
     }
 
 
-def main(backend, arch, *layers):
+def main(backend, arch, *kinds):
     gpu = Gpu(backend, int(arch) if arch.isdigit() else arch, 64 if backend == "hip" else 32)
     pretend_to_have(gpu)
-    for layer in (LAYERS[name] for name in layers):
-        for name in (name for name in OPERATIONS if applies(name, layer)):
-            about = {"layer": str(layer), "promised": "prefetch" in name, "qwen": layer.K == 128}
-            for launch, kernel in compile_kernel(name, layer, gpu):
-                print(json.dumps(facts(kernel, launch) | about))
+    for record, kind in itertools.product(RECORDS, kinds):
+        for layer in record.layers.real if kind == "real" else [record.layers.odd]:
+            for variant in record.variants_for(layer):
+                promised = record.arguments(variant, layer, 1, "cpu").get("prefetch_state", False)
+                about = {"variant": variant.name, "layer": str(layer), "kind": kind}
+                for launch, kernel in compile_variant(record, variant, layer, gpu):
+                    print(json.dumps(facts(kernel, launch) | about | {"promised": promised}))
 
 
 if __name__ == "__main__":

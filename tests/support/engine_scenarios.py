@@ -11,7 +11,7 @@ import vllm
 
 import gdn_decode
 import gdn_patch
-from gdn_patch.hosts import vllm_half_reads
+from gdn_patch.server.vllm import half_reads
 
 VOCABULARY = 256
 
@@ -109,13 +109,13 @@ def aborts(driver):
 
 
 def one_token_chunks_without_the_flush(driver):
-    with mock.patch.object(vllm_half_reads._PromptRows, "update"):
+    with mock.patch.object(half_reads._PromptRows, "update"):
         one_token_chunks(driver)
 
 
 def compiled_variants():
     modules = gdn_decode.packed, gdn_decode.step, gdn_decode.tokens, gdn_decode.replay
-    kernels = [m.launcher.kernel for m in modules] + [vllm_half_reads.gdn_flush_prompt_rows_kernel]
+    kernels = [m.launcher.kernel for m in modules] + [half_reads.gdn_flush_prompt_rows_kernel]
     return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
 
 

@@ -4,9 +4,12 @@ import torch
 
 from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
 from gdn_decode import reference
-from gdn_decode.schedule import Gpu, ladder_for
-from gdn_patch.measure.check import worst_head_error
-from gdn_patch.measure.inputs import Layer, in_float64
+from gdn_decode.schedule import Gpu
+from gdn_decode.tuning import VARIANTS
+from gdn_patch.measure.accuracy import in_float64, worst_head_error
+from gdn_patch.measure.delta_rule import inputs
+from gdn_patch.measure.delta_rule.layer import Layer
+from gdn_patch.measure.ops import recurrent, replay, step, tokens
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -16,12 +19,17 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 QWEN = Layer(16, 32) if ON_GPU else Layer(1, 2)
 
 
+class Inputs(inputs.Inputs):
+    step, tokens = step.arguments, tokens.arguments
+    replay, recurrent = replay.arguments, recurrent.arguments
+
+
 def slots(*numbers):
     return torch.tensor(numbers, dtype=torch.int32, device=DEVICE)
 
 
 def same_bits(x, y):
-    integers = {2: torch.int16, 4: torch.int32}
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     return torch.equal(x.view(integers[x.itemsize]), y.view(integers[y.itemsize]))
 
 
@@ -59,6 +67,6 @@ def assert_packed_is_right(arguments, function=packed):
     assert_pool_is_right(state, exact_state, before)
 
 
-def ladder_on(arch, kernel, layer):
-    ladder = ladder_for(kernel, layer.shape, Gpu("cuda", arch, 32))
-    return list(dict.fromkeys(rung for _, rung in ladder))
+def schedules_on(arch, variant, layer):
+    found = VARIANTS[variant].schedules(layer.shape, Gpu("cuda", arch, 32))
+    return list(dict.fromkeys(found.values))

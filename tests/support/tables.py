@@ -1,7 +1,11 @@
 """Tuning tables and models' configs, for tests."""
 
-from gdn_decode.tuning import Contest, Entry, Key, Schedule, always
-from gdn_patch.measure.operations import OPERATIONS
+import torch
+
+from gdn_decode.delta_rule.schedule import DeltaRuleVariant, Schedule, Shape
+from gdn_decode.schedule import Gpu
+from gdn_decode.tuning import Comparison, Entry, Ranges, always
+from gdn_patch.measure import ops
 
 SLOW = Schedule(rows=128, tiles=1, warps=1, lanes=2)
 
@@ -22,12 +26,13 @@ QWEN_4B = {
 }
 
 
-def table(gpu, sizes, schedule=SLOW, state="float32", host="vllm", **contests):
-    """One schedule for every kernel. `contests` has the rungs of `ours_runs`, by function."""
-    found = {}
-    for kernel in OPERATIONS:
-        H, HV, K, V = sizes
-        rungs = contests.get(kernel.partition(",")[0])
-        key = Key(gpu, HV if kernel == "recurrent" else H, HV, K, V, state, kernel)
-        found[key] = Entry(always(schedule), {host: Contest("0.1", rungs)} if rungs else {})
+def table(gpu, sizes, schedule=SLOW, host="vllm", **ours_runs):
+    """One schedule for every GDN variant. `ours_runs` has ranges, by operation."""
+    found, shape = {}, Shape(*sizes, torch.float32)
+    for record in ops.records():
+        ranges = ours_runs.get(record.name)
+        hosts = {host: Comparison("0.1", Ranges(ranges))} if ranges else {}
+        for variant in record.variants:
+            if isinstance(variant, DeltaRuleVariant):
+                found[variant.key(shape, Gpu("", "", 32, gpu))] = Entry(always(schedule), hosts)
     return found

@@ -9,6 +9,7 @@ import sys
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
+import interpreter
 import torch
 import triton
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
@@ -172,6 +173,7 @@ def main(job):
     if "unpatch" in actions:
         importlib.import_module("gdn_patch").unpatch()
 
+    interpreter.skip_idle_work()
     mend_the_interpreter(sys.modules[fla])
     launched = record_launches()
     values = run_sglang(layer) if is_sglang else run(layer, actions)

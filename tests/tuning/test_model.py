@@ -8,13 +8,18 @@ import pytest
 
 from gdn_patch.errors import PatchError
 from gdn_patch.hosts import HOSTS
-from gdn_patch.measure.inputs import Layer
-from gdn_patch.measure.model import chosen_layers
+from gdn_patch.measure.delta_rule import layer
+from gdn_patch.measure.delta_rule.layer import Layer
+from gdn_patch.measure.model import Choice
 from support.envs import NO_GPU, ROOT, run
 from support.numerics import BF16, FP16, FP32
 from support.tables import QWEN_4B
 
 VLLM, TEXT = HOSTS["vllm"], QWEN_4B["text_config"]
+
+
+def chosen_layers(model, tp, heads, host):
+    return layer.chosen_layers(Choice(host, model, tp, heads))
 
 
 @pytest.fixture

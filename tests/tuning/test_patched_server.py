@@ -7,22 +7,24 @@ import pytest
 import torch
 
 from gdn_decode import tuning
+from gdn_decode.delta_rule.schedule import Schedule
 from gdn_decode.schedule import H100, INTERPRETER, Gpu
-from gdn_decode.tuning import Schedule, always
-from gdn_patch.hosts import routing
+from gdn_decode.tuning import always
 from gdn_patch.hosts.vllm import VLLM
-from gdn_patch.measure.inputs import Inputs, Layer
+from gdn_patch.measure.delta_rule.layer import Layer
+from gdn_patch.server import routing
+from gdn_patch.server.packed import routed
 from gdn_patch.tune import store
-from support.numerics import DEVICE, assert_packed_is_right
+from support.numerics import DEVICE, Inputs, assert_packed_is_right
 from support.tables import table
 
 SIZES = (1, 2, 16, 16)  # as in worker.py
 ONE_ROW = ((2, True), (math.inf, False))
 
 
-def write(path, **contests):
+def write(path, **ours_runs):
     schedule = Schedule(16, 1, 4)
-    path.write_bytes(tuning.encode(table(INTERPRETER.name, SIZES, schedule, **contests)))
+    path.write_bytes(tuning.encode(table(INTERPRETER.name, SIZES, schedule, **ours_runs)))
     return {tuning.VARIABLE: str(path)}
 
 
@@ -73,14 +75,20 @@ def test_batch_invariance_gets_one_kernel_for_all_batches(
     store.save(table(gpu.name, SIZES, packed=ONE_ROW))
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
     seen = []
-    packed = routing.packed(VLLM, VLLM.rows[-1], lambda **x: seen.append(len(x["mixed_qkv"])))
+    packed = routed(VLLM, VLLM.rows[-1], lambda **x: seen.append(len(x["mixed_qkv"])))
     for batch in (1, 2, 1):
         packed(**Inputs(Layer(*SIZES), DEVICE).packed(batch))
     assert seen == stock_rows
 
 
+@pytest.mark.parametrize(("more", "named"), [((16,), {}), ((), {"block_v": 16})])
+def test_arguments_that_only_the_host_knows_go_to_the_host(fresh, more, named):
+    packed = routed(VLLM, VLLM.rows[-1], lambda *_, **__: "stock")
+    assert packed(*[None] * 10, *more, **named) == "stock"
+
+
 def test_a_host_can_compile_through_the_routing(fresh):
-    packed = routing.packed(VLLM, VLLM.rows[-1], stock=None)
+    packed = routed(VLLM, VLLM.rows[-1], stock=None)
     compiled = torch.compile(packed, fullgraph=True, backend="aot_eager")
     assert_packed_is_right(Inputs(Layer(*SIZES), DEVICE).packed(2), compiled)
 
@@ -93,6 +101,6 @@ def test_the_log_says_whose_schedules_run(fresh, monkeypatch, caplog, name, said
     store.save(table("tuned", (16, 32, 128, 128)))
     monkeypatch.setattr(routing.kernels.launch, "gpu_of", lambda _: Gpu("cuda", 90, 32, name))
     for kernel in ("packed", "tokens"):
-        routing.ours_runs(VLLM, kernel, tuple(Layer().shape), torch.device("cuda"))
+        routing.ours_runs(VLLM, tuning.VARIANTS[kernel], Layer().shape, torch.device("cuda"))
     (line,) = caplog.messages
     assert said in line and name in line

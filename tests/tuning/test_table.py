@@ -10,13 +10,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gdn_decode import schedule, tuning
-from gdn_decode.schedule import H100, Gpu, ladder_for, origin, ours_runs
-from gdn_decode.tuning import Contest, Entry, Key, Schedule, always
+from gdn_decode import tuning
+from gdn_decode.delta_rule.schedule import Key, Schedule
+from gdn_decode.packed.schedules import PLAIN
+from gdn_decode.schedule import H100, Gpu
+from gdn_decode.tuning import VARIANTS, Comparison, Entry, always
 from gdn_patch.errors import PatchError
-from gdn_patch.measure.inputs import Layer
-from gdn_patch.measure.operations import OPERATIONS, applies
+from gdn_patch.measure import ops
+from gdn_patch.measure.delta_rule.layer import Layer
 from gdn_patch.tune import store
+from support import example_op
+from support.envs import ROOT
 from support.numerics import BF16
 from support.tables import SLOW, table
 
@@ -33,52 +37,56 @@ FORMAT_1 = b"""{"format": 1, "entries": [
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_format_1_opens_however_it_was_saved(path, encoding):
     path.write_bytes(FORMAT_1.decode().replace("\n", "\r\n").encode(encoding))
-    assert ladder_for("replay", SHAPE, RTX) == (
+    assert VARIANTS["replay"].schedules(SHAPE, RTX) == (
         (90, Schedule(16, 2, 1, lanes=8, spare=2)),
         (math.inf, Schedule(32, 1, 1, lanes=8, registers=128)),
     )
-    assert ours_runs("replay", SHAPE, RTX, "vllm") == ((512, True), (math.inf, False))
+    assert VARIANTS["replay"].ours_runs(SHAPE, RTX, "vllm") == ((512, True), (math.inf, False))
     assert tuning.decode(tuning.encode(tuning.users())) == tuning.users()
 
 
 def test_an_entry_holds_only_for_its_gpu_shape_and_host(path):
     store.save(table(RTX.name, SIZES, tokens=always(True)))
-    assert ladder_for("tokens", SHAPE, RTX) == always(SLOW) and origin(SHAPE, RTX) == str(path)
-    assert ours_runs("tokens", SHAPE, RTX, "sglang") == always(False)
+    assert VARIANTS["tokens"].schedules(SHAPE, RTX) == always(SLOW) and PLAIN.origin(
+        SHAPE, RTX
+    ) == str(path)
+    assert VARIANTS["tokens"].ours_runs(SHAPE, RTX, "sglang") == always(False)
     for shape, gpu in [
         (SHAPE._replace(HV=16), RTX),
         (SHAPE._replace(state_dtype=BF16), RTX),
         (SHAPE, RTX._replace(name="L40S")),
     ]:
-        assert ladder_for("tokens", shape, gpu) != always(SLOW) and not origin(shape, gpu)
-        assert ours_runs("tokens", shape, gpu, "vllm") == always(False)
-        assert ours_runs("packed", shape, gpu, "vllm") == always(True)
+        assert VARIANTS["tokens"].schedules(shape, gpu) != always(SLOW) and not PLAIN.origin(
+            shape, gpu
+        )
+        assert VARIANTS["tokens"].ours_runs(shape, gpu, "vllm") == always(False)
+        assert VARIANTS["packed"].ours_runs(shape, gpu, "vllm") == always(True)
 
 
 @pytest.mark.parametrize("name", [H100, "NVIDIA H200"])
 @pytest.mark.parametrize("layer", [Layer(4, 16), Layer(16, 64, state_dtype=BF16)], ids=str)
 def test_the_defaults_cover_every_kernel(name, layer):
     gpu = Gpu("cuda", 90, 32, name)
-    assert origin(SHAPE, gpu) == "its own defaults" and not origin(layer.shape, gpu)
-    for kernel in (kernel for kernel in OPERATIONS if applies(kernel, layer)):
-        ladders = [
+    assert PLAIN.origin(SHAPE, gpu) == "its own defaults" and not PLAIN.origin(layer.shape, gpu)
+    for kernel in (v.name for record in ops.records() for v in record.variants_for(layer)):
+        shipped = [
             e.ladder for k, e in tuning.shipped().items() if (k.gpu, k.kernel) == (name, kernel)
         ]
-        assert ladder_for(kernel, layer.shape, gpu) in ladders
-    assert ours_runs("tokens", replace(layer, K=96).shape, gpu, "vllm") == always(False)
+        assert VARIANTS[kernel].schedules(layer.shape, gpu) in shipped
+    assert VARIANTS["tokens"].ours_runs(replace(layer, K=96).shape, gpu, "vllm") == always(False)
 
 
 def test_other_hoppers_borrow_the_h100s_but_count_as_not_measured():
     h20, h100 = Gpu("cuda", 90, 32, "NVIDIA H20"), Gpu("cuda", 90, 32, H100)
-    assert ladder_for("replay", SHAPE, h20) == ladder_for("replay", SHAPE, h100)
-    assert not origin(SHAPE, h20)
+    assert VARIANTS["replay"].schedules(SHAPE, h20) == VARIANTS["replay"].schedules(SHAPE, h100)
+    assert not PLAIN.origin(SHAPE, h20)
 
 
 def test_a_gpu_gets_only_the_options_that_it_has():
     fancy = Schedule(32, 1, 4, True, True, registers=80)
-    assert schedule.runnable(fancy, Gpu("cuda", 121, 32)) == fancy
-    assert schedule.runnable(fancy, RTX) == Schedule(32, 1, 4, registers=80)
-    assert schedule.runnable(fancy, Gpu("hip", "gfx942", 64)) == Schedule(32, 1, 4)
+    assert PLAIN.runnable(fancy, Gpu("cuda", 121, 32)) == fancy
+    assert PLAIN.runnable(fancy, RTX) == Schedule(32, 1, 4, registers=80)
+    assert PLAIN.runnable(fancy, Gpu("hip", "gfx942", 64)) == Schedule(32, 1, 4)
 
 
 DAMAGE = {
@@ -90,11 +98,10 @@ DAMAGE = {
     "newer": FORMAT_1.replace(b'"format": 1', b'"format": 2'),
     "no such tile": FORMAT_1.replace(b'"rows": 32', b'"rows": 24'),
     "too few rows": FORMAT_1.replace(b'"rows": 32', b'"rows": 8'),
-    "a race": FORMAT_1.replace(b'"spare": 2', b'"prefetch": true, "dependent_launch": true'),
+    "a data race": FORMAT_1.replace(b'"spare": 2', b'"prefetch": true, "dependent_launch": true'),
     "two families": FORMAT_1.replace(b'"tiles": 2, "warps": 1', b'"tiles": 2, "warps": 2'),
-    "no top rung": FORMAT_1.replace(b"[null, {", b"[900, {"),
+    "no last range": FORMAT_1.replace(b"[null, {", b"[900, {"),
     "half a group": FORMAT_1.replace(b'"replay"', b'"tokens"'),
-    "no such kernel": FORMAT_1.replace(b'"replay"', b'"other"'),
 }
 
 
@@ -104,8 +111,10 @@ def test_a_damaged_table_gives_one_warning_and_the_defaults(path, caplog, damage
         path.mkdir()
     elif damage != "missing":
         path.write_bytes(DAMAGE[damage])
-    for kernel in OPERATIONS:
-        assert ladder_for(kernel, SHAPE, RTX) == ladder_for(kernel, SHAPE, RTX._replace(name=""))
+    for kernel in ("packed", "replay"):
+        assert VARIANTS[kernel].schedules(SHAPE, RTX) == VARIANTS[kernel].schedules(
+            SHAPE, RTX._replace(name="")
+        )
     (warning,) = caplog.messages
     assert str(path) in warning and ("Upgrade" if damage == "newer" else "`tune`") in warning
 
@@ -142,8 +151,33 @@ def test_saving_keeps_other_gpus_and_other_hosts(path):
     assert table("A100", SIZES).items() <= tuning.users().items()
     assert tuning.users()[Key(RTX.name, *SIZES, "float32", "packed")] == Entry(
         always(Schedule(16, 1, 2)),
-        {"vllm": Contest("0.1", always(False)), "sglang": Contest("0.1", always(True))},
+        {"vllm": Comparison("0.1", always(False)), "sglang": Comparison("0.1", always(True))},
     )
+
+
+def test_what_a_later_release_stored_is_skipped_and_kept(path, caplog):
+    later = json.loads(FORMAT_1) | {"notes": {"by": "a later release"}}
+    later["entries"].append({"kernel": "attention", "ladder": "of another form"})
+    later["more_entries"] = [{"kernel": "experts", "top_k": 8}]
+    path.write_text(json.dumps(later))
+    assert tuning.users() == tuning.decode(FORMAT_1) and not caplog.messages
+    store.save(table("A100", SIZES))
+    saved = json.loads(path.read_bytes())
+    assert later["entries"][-1] in saved.pop("entries") and len(later.pop("entries")) == 2
+    assert saved == later
+
+
+def test_an_operation_has_a_key_and_a_schedule_of_its_own(path):
+    variant, chosen = example_op.SCALE, always(example_op.Schedule(512))
+    store.save(table(RTX.name, SIZES) | {variant.key(64, RTX): Entry(chosen, {})})
+    assert variant.schedules(64, RTX) == chosen != variant.schedules(128, RTX)
+    (entry,) = json.loads(path.read_bytes())["more_entries"]
+    assert (entry["width"], entry["ladder"]) == (64, [[None, {"block": 512}]])
+
+
+def test_the_shipped_table_is_as_tune_would_write_it():
+    stored = (ROOT / "torch-ext/gdn_decode/defaults.json").read_bytes()
+    assert tuning.encode(tuning.decode(stored)) == stored
 
 
 def test_saving_loses_neither_a_damaged_table_nor_a_newer_one(path):

@@ -16,34 +16,35 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import gdn_decode
 from gdn_decode import tuning
+from gdn_decode.delta_rule.schedule import Schedule
 from gdn_decode.launch import gpu_of
-from gdn_decode.schedule import Gpu, default_ladder, ladder_for, ours_runs, runnable
-from gdn_decode.tuning import Schedule, climb
+from gdn_decode.schedule import Gpu, Variant
+from gdn_decode.tuning import VARIANTS
 from gdn_patch import display
 from gdn_patch.errors import PatchError
 from gdn_patch.hosts.vllm import VLLM
-from gdn_patch.measure.inputs import Layer
-from gdn_patch.measure.operations import OPERATIONS
+from gdn_patch.measure import ops
+from gdn_patch.measure.delta_rule.layer import Layer
+from gdn_patch.measure.delta_rule.record import DeltaRuleOperation
 from gdn_patch.measure.peers import installed_stock
-from gdn_patch.tune import choose, courses, store, trial, vet
-from gdn_patch.tune.candidates import candidates
-from gdn_patch.tune.choose import Heat
+from gdn_patch.tune import choose, search, store, timings, validate
+from gdn_patch.tune.choose import Timing
+from support import example_op, records
 from support.envs import ROOT, neutral_environ, our_path, run
 from support.numerics import DEVICE
 from support.tables import SLOW, table
 
 SCRIPT = ROOT / "apply_kernel.py"
 LAYER, GPU = Layer(1, 1, 32, 32), gpu_of(torch.device(DEVICE))
-SIZES, PACKED = (1, 1, 32, 32), OPERATIONS["packed"]
+SIZES, PACKED = (1, 1, 32, 32), ops.records(["packed"])[0]
 SMALL, LARGE, OTHER = Schedule(16, 1, 4), Schedule(32, 1, 4), Schedule(16, 1, 2)
 
 
-def made_up(kernel, layer, batch, schedules, *_):
+def made_up(operation, variant, layer, batch, schedules, *_):
     """OTHER is the best at batch 1 alone, and the host at batch 64 alone."""
     times = {SMALL: 3 + 1.2 * batch, LARGE: 5 + batch, OTHER: 2 + 2 * batch}
-    return [Heat({s: times.get(s, 99.0 * batch) for s in schedules}, 60 if batch == 64 else 999)]
+    return [Timing({s: times.get(s, 99.0 * batch) for s in schedules}, 60 if batch == 64 else 999)]
 
 
 @pytest.fixture
@@ -53,40 +54,40 @@ def tune(path, monkeypatch):
         job.set_result(None)
         return job
 
-    def run_all(*functions, submit=compiled):
-        monkeypatch.setattr(trial, "compilers", lambda _: contextlib.nullcontext(submit))
+    def run_all(*names, submit=compiled, layers=None):
+        layers = layers or {record: [LAYER] for record in ops.records(names)}
+        monkeypatch.setattr(search, "compilers", lambda _: contextlib.nullcontext(submit))
         stock = SimpleNamespace(host=VLLM, version="0.35.0")
-        with trial.trials([LAYER], functions, stock, DEVICE) as todo:
-            return [piece() for piece in todo]
+        with search.searches(layers, stock, DEVICE) as todo:
+            return [work() for work in todo]
 
-    monkeypatch.setattr(trial, "candidates", lambda *_: [OTHER, SMALL, LARGE])
-    monkeypatch.setattr(courses, "room", lambda: 1 << 30)
-    monkeypatch.setattr(courses, "run_heats", made_up)
-    monkeypatch.setattr(trial, "default_ladder", lambda *_: ())
-    monkeypatch.setattr(
-        courses, "batches", lambda k, *_: [2**n for n in range(5 if "step" in k else 10)]
-    )
+    for record in ops.records():
+        monkeypatch.setattr(type(record), "candidates", lambda *_: [OTHER, SMALL, LARGE])
+    monkeypatch.setattr(timings, "room", lambda: 1 << 30)
+    monkeypatch.setattr(timings, "time_schedules", made_up)
+    monkeypatch.setattr(Variant, "defaults", lambda *_: tuning.Ranges())
+    monkeypatch.setattr(DeltaRuleOperation, "tuned_batches", lambda *_: [2**n for n in range(10)])
     store.save(table(GPU.name, SIZES))
     return run_all
 
 
 def stored(kernel):
-    return [schedule for _, schedule in ladder_for(kernel, LAYER.shape, GPU)]
+    return VARIANTS[kernel].schedules(LAYER.shape, GPU).values
 
 
 def test_the_winners_of_one_family_are_stored_and_the_host_keeps_its_win(tune, capsys):
     (result,) = tune("packed")
-    assert ladder_for("packed", LAYER.shape, GPU) == ((11, SMALL), (math.inf, LARGE))
-    runs = ours_runs("packed", LAYER.shape, GPU, "vllm")
+    assert VARIANTS["packed"].schedules(LAYER.shape, GPU) == ((11, SMALL), (math.inf, LARGE))
+    runs = VARIANTS["packed"].ours_runs(LAYER.shape, GPU, "vllm")
     assert runs == ((32, True), (127, False), (math.inf, True))
-    assert result.rows[0] == trial.Row("packed", 1, 99, 4.2, 999, True) and not result.dropped
+    assert result.rows[0] == search.Row("packed", 1, 99, 4.2, 999, True) and not result.dropped
     assert stored("replay") == [SLOW]
 
     results = json.loads(json.dumps([result], default=vars))
     display.tuned({"machine": {}, "stock": "vLLM", "table": "T", "results": results}, "vLLM")
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["packed", "1", "99.00", "4.20", "23.57x", "999.00", "ours"] in lines
-    assert ["packed", "64", "6336.00", "69.00", "91.83x", "60.00", "rival"] in lines
+    assert ["packed", "64", "6336.00", "69.00", "91.83x", "60.00", "peer"] in lines
 
 
 def nudge(out, state):
@@ -102,15 +103,15 @@ FAULTS = {
 
 
 def spoil(monkeypatch, fault, *schedules):
-    sound = getattr(gdn_decode, PACKED.name)
+    sound = PACKED.function
 
     def spoilt(**arguments):
         out, state = sound(**arguments)
-        if not schedules or PACKED.launcher._held in schedules:
+        if not schedules or PACKED.launchers[0]._held in schedules:
             fault(out, state)
         return out, state
 
-    monkeypatch.setattr(gdn_decode, PACKED.name, spoilt)
+    monkeypatch.setattr(PACKED, "function", spoilt)
 
 
 @pytest.mark.parametrize("why", FAULTS)
@@ -119,7 +120,7 @@ def test_a_faulty_schedule_is_dropped_however_fast(tune, monkeypatch, why):
     assert tune("packed")[0].dropped == {why: 1} and stored("packed") == [LARGE]
 
 
-def test_schedules_that_round_differently_never_share_a_ladder(tune, monkeypatch):
+def test_schedules_that_round_differently_never_share_an_entry(tune, monkeypatch):
     spoil(monkeypatch, nudge, SMALL)
     assert not tune("packed")[0].dropped and len(stored("packed")) == 1
 
@@ -133,12 +134,12 @@ def test_if_all_are_wrong_nothing_is_stored(tune, monkeypatch, path):
 
 
 def test_an_interruption_keeps_what_was_finished_and_what_was_there(tune, monkeypatch):
-    def heats(kernel, *rest):
-        if kernel == "recurrent":
+    def interrupted(operation, *rest):
+        if operation.name == "recurrent":
             raise KeyboardInterrupt
-        return made_up(kernel, *rest)
+        return made_up(operation, *rest)
 
-    monkeypatch.setattr(courses, "run_heats", heats)
+    monkeypatch.setattr(timings, "time_schedules", interrupted)
     with pytest.raises(KeyboardInterrupt):
         tune("packed", "recurrent")
     store.reload()
@@ -146,101 +147,109 @@ def test_an_interruption_keeps_what_was_finished_and_what_was_there(tune, monkey
 
 
 def test_what_is_not_compiled_in_time_is_left_out(tune, monkeypatch):
-    def submit(kernel, layer, schedule):
+    def submit(operation, variant, layer, schedule):
         job = Future()
         if schedule != SMALL:
             job.set_result(None)
         return job
 
-    monkeypatch.setattr(trial, "_SECONDS", 0)
+    monkeypatch.setattr(search, "_SECONDS", 0)
     (why,) = tune("packed", submit=submit)[0].dropped
     assert "in time" in why and stored("packed") == [LARGE]
 
 
-def test_batches_that_do_not_fit_take_the_last_rung_that_did(tune, monkeypatch):
-    monkeypatch.setattr(courses, "run_heats", lambda *x: made_up(*x) if x[2] < 8 else [])
+def test_batches_that_do_not_fit_take_the_last_schedule_that_did(tune, monkeypatch):
+    monkeypatch.setattr(timings, "time_schedules", lambda *x: made_up(*x) if x[3] < 8 else [])
     assert max(row.batch for row in tune("packed")[0].rows) == 4 and stored("packed") == [SMALL]
-    monkeypatch.setattr(courses, "run_heats", lambda *x: [])
+    monkeypatch.setattr(timings, "time_schedules", lambda *x: [])
     with pytest.raises(PatchError, match="out of memory"):
         tune("packed")
 
 
 def test_the_step_fuses_no_further_than_it_was_timed(tune):
     tune("step")
-    assert ours_runs("step", LAYER.shape, GPU, "vllm") == ((16, True), (math.inf, False))
+    assert VARIANTS["step"].ours_runs(LAYER.shape, GPU, "vllm") == ((16, True), (math.inf, False))
 
 
-@pytest.mark.parametrize("group", tuning.GROUPS[3:], ids=str)
-def test_each_kernel_can_be_vetted(group):
-    layer = Layer(1, 1, 128, 16)
-    schedule = candidates(group, layer.shape, GPU)[0]
-    assert vet.family_of(group[-1], layer, schedule, DEVICE)[0] == schedule.family
+def test_an_operation_of_another_kind_is_tuned(tune, monkeypatch):
+    def times(operation, variant, layer, batch, schedules, *_):
+        return [Timing({s: s.block if batch < 8 else 1e6 / s.block for s in schedules}, None)]
+
+    monkeypatch.setattr(timings, "time_schedules", times)
+    monkeypatch.setattr(Variant, "defaults", lambda self, *given: self.rule_of_thumb(*given))
+    tune(layers={example_op.RECORD: [example_op.Layer(512)]})
+    assert example_op.SCALE.schedules(512, GPU) == ((5, (256,)), (math.inf, (1024,)))
+
+
+@pytest.mark.parametrize("name", ["tokens, single", "replay", "replay, half reads", "recurrent"])
+def test_a_sound_candidate_is_accepted(name):
+    (record, variant), layer = records.VARIANTS[name], Layer(1, 1, 128, 16)
+    schedule = variant.runnable(next(record.candidates(variant, layer, GPU)), GPU)
+    assert validate.family_of(record, variant, layer, schedule, DEVICE)[0] == schedule.family
 
 
 @pytest.mark.parametrize(
-    "gpu", [Gpu("cuda", 80, 32), Gpu("cuda", 121, 32), Gpu("hip", "gfx942", 64)]
+    "gpu", [Gpu("cuda", 80, 32), Gpu("cuda", 121, 32), Gpu("hip", "gfx942", 64)], ids=str
 )
-@pytest.mark.parametrize("layer", [Layer(), Layer(1, 2, 96, 192), Layer(1, 1, 256, 256)], ids=str)
-def test_every_candidate_can_be_stored(gpu, layer):
-    for group in tuning.GROUPS:
-        found = candidates(group, layer.shape, gpu)
-        assert found
-        for schedule in found:
-            assert schedule == runnable(schedule, gpu)
-            entries = {
-                tuning.Key("", *SIZES, "float32", kernel): tuning.Entry(
-                    tuning.always(schedule._replace(prefetch=False)), {}
-                )
-                for kernel in group
-            }
-            assert tuning.decode(tuning.encode(entries)) == entries
+@pytest.mark.parametrize("record", records.RECORDS, ids=lambda record: record.name)
+def test_every_candidate_can_be_stored(gpu, record):
+    largest = [Layer(1, 1, 256, 256)] if isinstance(record, DeltaRuleOperation) else []
+    for layer in (*record.layers.real, record.layers.odd, *largest):
+        for first in (variant for variant in record.variants if not variant.same_bits_as):
+            found = [first.runnable(s, gpu) for s in record.candidates(first, layer, gpu)]
+            assert found and not any(map(first.group[-1].fault_in, found))
+            for schedule in (schedule for schedule in found if not first.fault_in(schedule)):
+                entry = tuning.Entry(tuning.always(schedule), {})
+                entries = {variant.key(layer.shape, gpu): entry for variant in first.group}
+                assert tuning.decode(tuning.encode(entries)) == entries
 
 
 @given(st.lists(st.tuples(st.floats(1.04, 1.2), *[st.floats(1, 1.1)] * 3), min_size=1, max_size=10))
-def test_a_ladder_is_near_the_best_at_every_batch_and_never_slower_than_the_host(times):
+def test_the_choice_is_near_the_best_at_every_batch_and_never_slower_than_the_host(times):
     members = [SMALL, LARGE, SLOW]
     by_batch = {
-        2**n: [Heat(dict(zip(members, ours, strict=True)), rival)]
-        for n, (rival, *ours) in enumerate(times)
+        2**n: [Timing(dict(zip(members, ours, strict=True)), peer)]
+        for n, (peer, *ours) in enumerate(times)
     }
-    ladder = choose.ladder(members, by_batch, 6)
-    won = {batch: choose.wins(climb(ladder, 6 * batch), h) for batch, h in by_batch.items()}
-    for batch, (heat,) in by_batch.items():
-        ours = heat.ours[climb(ladder, 6 * batch)]
-        assert ours <= 1.0101 * min(heat.ours.values())
-        assert climb(choose.ours_runs(won, 6), 6 * batch) == (ours / heat.rival <= 1.01)
+    chosen = choose.schedules(members, by_batch, 6)
+    won = {batch: choose.wins(chosen.at(6 * batch), h) for batch, h in by_batch.items()}
+    for batch, (timing,) in by_batch.items():
+        ours = timing.ours[chosen.at(6 * batch)]
+        assert ours <= 1.0101 * min(timing.ours.values())
+        assert choose.ours_runs(won, 6).at(6 * batch) == (ours / timing.peer <= 1.01)
 
 
 @pytest.mark.parametrize(("time", "winner"), [(99.7, SMALL), (99, OTHER)])
 def test_another_rounding_needs_more_than_noise(time, winner):
-    by_batch = {1: [Heat({SMALL: 100, OTHER: time}, None)]}
+    by_batch = {1: [Timing({SMALL: 100, OTHER: time}, None)]}
     assert choose.winners({SMALL: "default", OTHER: "other"}, [by_batch]) == [winner]
 
 
 @pytest.mark.parametrize("room", [64 << 20, 384 << 20])
 def test_the_batches_fit_the_room(room):
-    for kernel in OPERATIONS:
-        found = courses.batches(kernel, Layer(), room)
+    for record, variant in (pair for pair in records.VARIANTS.values() if pair[0].pools):
+        found = record.tuned_batches(variant, Layer(), room)
         assert found[:2] == [1, 2] and 16 <= found[-1] <= 2 * room / Layer().state_bytes
-    assert courses.batches("tokens", Layer(16, 1024), room)[0] == 1
+        assert record.tuned_batches(variant, Layer(16, 1024), room)[0] == 1
 
 
 def test_a_full_gpu_is_refused_at_once(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (900 << 20, 80 << 30))
     with pytest.raises(PatchError, match="900 are free"):
-        courses.room()
+        timings.room()
 
 
 def test_workers_fill_the_cache_and_end_with_their_parent(tmp_path):
     (script := tmp_path / "parent.py").write_text("""
 import multiprocessing, os
 from gdn_decode.schedule import Gpu
-from gdn_decode.tuning import Schedule
-from gdn_patch.measure.inputs import Layer
+from gdn_decode.delta_rule.schedule import Schedule
+from gdn_patch.measure.ops.packed import PLAIN, RECORD
+from gdn_patch.measure.delta_rule.layer import Layer
 from gdn_patch.measure.compile_ahead import compilers
 if __name__ == "__main__":
     with compilers(Gpu("cuda", 80, 32)) as submit:
-        submit("packed", Layer(1, 1), Schedule(32, 1, 4)).result()
+        submit(RECORD, PLAIN, Layer(1, 1), Schedule(32, 1, 4)).result()
         os._exit(0)
 """)
     # Returns only once every process that shares its pipes has ended.
@@ -255,22 +264,27 @@ if __name__ == "__main__":
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("function", ["packed", "step", "tokens", "replay", "recurrent"])
-def test_from_a_bad_table_it_comes_within_3_percent_of_the_defaults(path, function):
-    layer, stock, room = Layer(hidden=2560), installed_stock(), courses.room()
+@pytest.mark.parametrize("name", ops.NAMES)
+def test_from_a_bad_table_it_comes_within_3_percent_of_the_defaults(path, name):
+    layer, stock, room = Layer(hidden=2560), installed_stock(), timings.room()
     if not stock or not any(key.gpu == GPU.name for key in tuning.shipped()):
         pytest.skip("needs vLLM, and a GPU that has defaults")
     store.save(table(GPU.name, (16, 32, 128, 128), Schedule(64, 1, 8, lanes=32)))
-    with trial.trials([layer], [function], stock) as todo:
-        rows = [row for piece in todo for row in piece().rows]
+    (record,) = ops.records([name])
+    with search.searches({record: [layer]}, stock) as todo:
+        rows = [row for work in todo for row in work().rows]
     assert max(row.before / row.after for row in rows) > 1.2
     ratios = {}
     for row in rows:
-        ladders = (find(row.kernel, layer.shape, GPU) for find in (ladder_for, default_ladder))
-        new, old = (climb(ladder, row.batch * layer.HV) for ladder in ladders)
+        variant, size = VARIANTS[row.kernel], row.batch * layer.HV
+        new, old = (
+            find(layer.shape, GPU).at(size) for find in (variant.schedules, variant.defaults)
+        )
         if new != old:
-            heats = courses.run_heats(row.kernel, layer, row.batch, [new, old], stock, room)
-            ratios[row.kernel, row.batch] = fmean(h.ours[new] / h.ours[old] for h in heats)
+            found = timings.time_schedules(
+                record, variant, layer, row.batch, [new, old], stock, room
+            )
+            ratios[row.kernel, row.batch] = fmean(t.ours[new] / t.ours[old] for t in found)
     print(f"{len(ratios)} of {len(rows)} schedules differ: {ratios}")
     assert max(ratios.values(), default=1) <= 1.03
 
@@ -289,4 +303,4 @@ def test_it_works_in_little_memory_and_stops_cleanly(path):
     del taken
     torch.cuda.empty_cache()
     assert process.returncode == 130 and "Interrupted" in said and "Traceback" not in said, said
-    assert {key.kernel for key in tuning.load()[0]} >= set(tuning.GROUPS[0])
+    assert {key.kernel for key in tuning.load()[0]} >= {"packed", "packed, prefetch"}

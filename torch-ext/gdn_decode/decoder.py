@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import layout
+from .delta_rule.layout import check_state
 from .replay import MAX_RING_LENGTH, check_half_reads, fused_recurrent_gated_delta_rule_replayssm
 
 
@@ -33,7 +34,7 @@ class ReplayDecoder:
         half_reads: bool = False,
         first_slot: int = 1,
     ):
-        HV, V, K = layout.check_state("state", state, first_slot)
+        HV, V, K = check_state("state", state, first_slot)
         if key_heads < 1 or HV % key_heads:
             raise ValueError(f"`key_heads`: expected a divisor of {HV}, got {key_heads}")
         if not 1 <= ring_length <= MAX_RING_LENGTH:

@@ -7,9 +7,10 @@ compiled kernel and launch it.
 
 import contextlib
 import functools
+import inspect
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -17,8 +18,8 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from .layout import UnsupportedError
-from .schedule import INTERPRETER, Gpu
-from .tuning import Ladder, Schedule, climb
+from .schedule import INTERPRETER, Gpu, ScheduleT
+from .tuning import AnySchedule, Ranges
 
 if TorchVersion(triton.__version__) < "3.6":
     raise ImportError(
@@ -37,24 +38,30 @@ _MAX_REMEMBERED = 8192
 # LLVM in Triton 3.6 then lets that overflow into the other. No shape that we tried still does it.
 _MISCOMPILED = re.compile(r"shl nuw[ a-z]*<2 x i32> %[\w.]+, <i32 (2[2-9]|3[01]),")
 
-Tensors = Sequence[Tensor | None]
-Call = tuple[Tensors, Sequence[float], Sequence[Any]]
+CallT = TypeVar("CallT", bound=tuple[Any, ...])
 
 
 class Launch(NamedTuple):
-    schedule: Schedule
+    schedule: AnySchedule
     programs: int
     arguments: dict[str, Any]  # the kernel's parameters after its tensors and floats
 
 
 class Plan(NamedTuple):
     chosen: Launch
-    # What other batch sizes would choose: compiled now, so that nothing compiles while serving.
-    ladder: Sequence[Launch]
+    # What any batch size would choose: compiled now, so that nothing compiles while serving.
+    every: Sequence[Launch]
 
 
-def plan_from(ladder: Ladder, heads: int, launch: Callable[[Schedule], Launch]) -> Plan:
-    return Plan(launch(climb(ladder, heads)), [launch(schedule) for _, schedule in ladder])
+class Compiled(NamedTuple):
+    launch: Launch
+    kernel: Any  # Triton's
+
+
+def plan_from(
+    schedules: Ranges[ScheduleT], size: int, launch: Callable[[ScheduleT], Launch]
+) -> Plan:
+    return Plan(launch(schedules.at(size)), list(map(launch, schedules.values)))
 
 
 def gpu_of(device: torch.device) -> Gpu:
@@ -70,24 +77,56 @@ def _is_sound(compiled: Any) -> bool:
     return not _MISCOMPILED.search(compiled.asm.get("llir", ""))
 
 
-class Launcher:
-    """One kernel. Its parameters are tensors, then floats, then what `plan` gives.
+class Launcher(Generic[CallT]):
+    """One kernel, eager or under `torch.compile`.
 
-    `plan(gpu, *tensors, *options)` checks the inputs and returns a Plan.
-    `on_cpu(tensors, *floats, *options)` serves CPU tensors when the interpreter is off.
+    Args:
+        name: of its custom operator.
+        call_type: a named tuple of tensors, then floats, then options. The tensors and floats are
+            the kernel's first parameters, in order.
+        plan: checks a call, and gives the kernel's other parameters.
+        on_cpu: serves CPU tensors when the interpreter is off.
+        written: the tensors that the kernel changes.
     """
 
-    def __init__(self, kernel: Any, plan: Callable[..., Plan], on_cpu: Callable[..., object]):
+    def __init__(
+        self,
+        name: str,
+        kernel: Any,
+        call_type: type[CallT],
+        plan: Callable[[Gpu, CallT], Plan],
+        on_cpu: Callable[[CallT], None],
+        written: tuple[str, ...],
+    ):
         self.kernel, self.plan, self.on_cpu = kernel, plan, on_cpu
-        self._ready: dict[Hashable, Callable[..., None]] = {}
-        self._held: Schedule | None = None
-        self._recorded: list[Call] | None = None
+        types = list(call_type.__annotations__.values())
+        self._tensors_end = sum(kind in (Tensor, Tensor | None) for kind in types)
+        self._floats_end = self._tensors_end + types.count(float)
+        self._ready: dict[object, Callable[..., None]] = {}
+        self._held: AnySchedule | None = None
+        self._recorded: list[CallT] | None = None
 
-    def __call__(self, tensors: Tensors, floats: Sequence[float], options: Sequence[Any]) -> None:
+        def operator(*fields: Any) -> None:
+            self._run(call_type(*fields))
+
+        signature = inspect.signature(call_type).replace(return_annotation=None)
+        operator.__signature__ = signature  # type: ignore[attr-defined]
+        self._op = torch.library.custom_op(
+            f"{OP_NAMESPACE}::{name}", operator, mutates_args=written
+        )
+
+    def __call__(self, call: CallT) -> None:
+        if torch.compiler.is_compiling():
+            self._op(*call)  # not when eager: it costs about 40 microseconds
+        else:
+            self._run(call)
+
+    def _run(self, call: CallT) -> None:
+        tensors, floats = call[: self._tensors_end], call[self._tensors_end : self._floats_end]
         pointers = [t if t is None else t.data_ptr() for t in tensors]
         key = (
             self._held,
-            *options,
+            *call[self._floats_end :],
             *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors],
             *[p and p & 15 for p in pointers],
         )
@@ -95,25 +134,24 @@ class Launcher:
             return ready(*pointers, *floats)
 
         if self._recorded is not None:
-            return self._recorded.append((tensors, floats, options))
+            return self._recorded.append(call)
         device = next(t.device for t in tensors if t is not None)
-        plan = self.plan(gpu_of(device)._replace(held=self._held), *tensors, *options)
+        plan = self.plan(gpu_of(device)._replace(held=self._held), call)
         if not plan.chosen.programs:
             return None
         if INTERPRETED:
             return self.kernel[(plan.chosen.programs,)](*tensors, *floats, **plan.chosen.arguments)
         if device.type == "cpu":
-            self.on_cpu(tensors, *floats, *options)
-            return None
+            return self.on_cpu(call)
         with torch.cuda.device(device):
-            ready = self._load(plan, tensors, floats, device.index)
+            ready = self._load(plan, call, device.index)
         if len(self._ready) >= _MAX_REMEMBERED:
             self._ready.clear()
         self._ready[key] = ready
         return ready(*pointers, *floats)
 
     @contextlib.contextmanager
-    def held_to(self, schedule: Schedule) -> Iterator[None]:
+    def held_to(self, schedule: AnySchedule) -> Iterator[None]:
         """For trying a schedule. It holds for all threads."""
         self._held = schedule
         try:
@@ -125,43 +163,34 @@ class Launcher:
         """Plan afresh, as after a change of table."""
         self._ready.clear()
 
-    def compile_for(self, gpu: Gpu, call: Callable[[], object]) -> list[tuple[Launch, Any]]:
-        """Compile what `call`, on CPU tensors, would need on the GPU of Triton's active driver."""
-        recorded: list[Call] = []
+    def compile_for(self, gpu: Gpu, run: Callable[[], object]) -> list[Compiled]:
+        """Compile what `run`, on CPU tensors, would need on the GPU of Triton's active driver."""
+        recorded: list[CallT] = []
         self._recorded = recorded
         try:
-            call()
+            run()
         finally:
             self._recorded = None
         return [
-            (launch, self.compile(launch, tensors, floats))
-            for tensors, floats, options in recorded
-            for launch in self.plan(gpu, *tensors, *options).ladder
+            Compiled(launch, self.compile(launch, call))
+            for call in recorded
+            for launch in self.plan(gpu, call).every
         ]
 
-    def compile(self, launch: Launch, tensors: Tensors, floats: Sequence[float]) -> Any:
-        schedule = launch.schedule
-        options = {"num_warps": schedule.warps, "enable_fp_fusion": False}
-        if schedule.dependent_launch:  # AMD's compiler refuses the option even when it is off
-            options["launch_pdl"] = True
-        if schedule.registers:
-            options["maxnreg"] = schedule.registers
-        compiled = self.kernel.warmup(*tensors, *floats, **launch.arguments, **options, grid=(1,))
+    def compile(self, launch: Launch, call: CallT) -> Any:
+        options = {**launch.schedule.compiler_options, "enable_fp_fusion": False, "grid": (1,)}
+        compiled = self.kernel.warmup(*call[: self._floats_end], **launch.arguments, **options)
         if not _is_sound(compiled):
             raise UnsupportedError(
                 f"Triton {triton.__version__} miscompiles these head sizes: use another version"
             )
         return compiled
 
-    def _load(
-        self, plan: Plan, tensors: Tensors, floats: Sequence[float], device: int
-    ) -> Callable[..., None]:
+    def _load(self, plan: Plan, call: CallT, device: int) -> Callable[..., None]:
         # Giving a compiled kernel its grid loads it onto the GPU.
-        runners = [
-            self.compile(launch, tensors, floats)[(launch.programs, 1, 1)] for launch in plan.ladder
-        ]
-        run = runners[plan.ladder.index(plan.chosen)]
-        names = self.kernel.arg_names[len(tensors) + len(floats) :]
+        runners = [self.compile(launch, call)[(launch.programs, 1, 1)] for launch in plan.every]
+        run = runners[plan.every.index(plan.chosen)]
+        names = self.kernel.arg_names[self._floats_end :]
         fixed = [plan.chosen.arguments[name] for name in names]
         current_stream = triton.runtime.driver.active.get_current_stream
 

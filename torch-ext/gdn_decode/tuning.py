@@ -1,6 +1,7 @@
 """Tuning tables: their format, and where they are found.
 
-Needs only the standard library and none of this package, so that a tool can load it without torch.
+An entry's key and schedules are named tuples that belong to its operation. This module,
+schedule.py and each operation's schedules.py import no torch, so that a tool can read a table fast.
 """
 
 import functools
@@ -8,106 +9,98 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from .schedule import Variant
 
 FORMAT = 1
 VARIABLE = "GDN_DECODE_TUNING"
 
-# The variants of each function. Those in one group must give a row the same bits.
-GROUPS = (
-    ("packed", "packed, prefetch"),
-    ("step, norm",),
-    ("step",),
-    ("tokens", "tokens, single"),
-    ("replay",),
-    ("replay, half reads",),
-    ("recurrent",),
-)
+# Release 0.1.0 drops a whole table for one unknown kernel in the first; it ignores the second.
+FIRST_SECTION, SECOND_SECTION = "entries", "more_entries"
 
-
-class Schedule(NamedTuple):
-    rows: int  # of the state, per tile; a whole tile's loads are in flight at once
-    tiles: int  # per program
-    warps: int
-    # Start while the previous kernel ends (programmatic dependent launch, sm_90 and up).
-    dependent_launch: bool = False
-    prefetch: bool = False  # load the state before that kernel has ended
-    lanes: int = 16  # threads side by side in a row of the state
-    registers: int | None = None  # at most, per thread; NVIDIA only
-    spare: int = 0  # turns that help the rows which flush (balance.py)
-
-    @property
-    def family(self) -> tuple[int, int]:
-        """What the order of summation depends on. A ladder keeps to one."""
-        return self.warps, self.lanes
-
-
-_ALLOWED: dict[str, Any] = {
-    "rows": (4, 8, 16, 32, 64, 128, 256),
-    "tiles": (1, 2, 4, 8),
-    "warps": (1, 2, 4, 8, 16),
-    "dependent_launch": (False, True),
-    "prefetch": (False, True),
-    "lanes": (2, 4, 8, 16, 32),
-    "registers": (None, *range(32, 256)),
-    "spare": range(33),
-}
+VARIANTS: dict[str, "Variant[Any, Any]"] = {}  # by name; each adds itself
 
 T = TypeVar("T")
-# (most value heads in the whole batch, what holds up to there), ascending to infinity
-Rungs = tuple[tuple[float, T], ...]
-Ladder = Rungs[Schedule]
 
 
-def always(value: T) -> Rungs[T]:
-    return ((math.inf, value),)
+class AnyKey(Protocol):
+    """A named tuple of strings and integers, whose `str` tells a user its sizes."""
+
+    @property
+    def gpu(self) -> str: ...
+
+    @property
+    def kernel(self) -> str:
+        """A variant's name."""
+
+    @property
+    def main(self) -> "AnyKey":
+        """The entry whose presence says that this GPU and shape were tuned."""
+
+    def distance(self, other: Any) -> float:
+        """How ill that entry's schedules would fit this one. Infinite if not at all."""
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+    def _replace(self: T, *, gpu: str = ..., kernel: str = ...) -> T: ...
 
 
-def climb(rungs: Rungs[T], heads: int) -> T:
-    return next(value for most, value in rungs if heads <= most)
+class AnySchedule(Protocol):
+    """A named tuple of JSON's plain values."""
+
+    @property
+    def family(self) -> Hashable:
+        """What the order of summation depends on."""
+
+    @property
+    def compiler_options(self) -> dict[str, Any]: ...
+
+    def _asdict(self) -> dict[str, Any]: ...
 
 
-class Key(NamedTuple):
-    gpu: str
-    H: int
-    HV: int
-    K: int
-    V: int
-    state: str  # "float32"
-    kernel: str
+class Ranges(tuple[tuple[float, T], ...], Generic[T]):
+    """Pairs of a limit on a batch's size and what holds up to it, ascending to infinity."""
+
+    def at(self, size: float) -> T:
+        return next(value for limit, value in self if size <= limit)
+
+    @property
+    def values(self) -> list[T]:
+        return [value for _, value in self]
 
 
-class Contest(NamedTuple):
-    """Against one host's own kernel."""
+def always(value: T) -> Ranges[T]:
+    return Ranges([(math.inf, value)])
+
+
+class Comparison(NamedTuple):
+    """With one host's own kernel."""
 
     version: str
-    ours_runs: Rungs[bool]
+    ours_runs: Ranges[bool]
 
 
 class Entry(NamedTuple):
-    ladder: Ladder
-    hosts: Mapping[str, Contest]
+    ladder: Ranges[Any]  # the schedules
+    hosts: Mapping[str, Comparison]
 
 
-Table = dict[Key, Entry]
+class Table(dict[AnyKey, Entry]):
+    # What a later release stored, by top-level key. `encode` writes it back.
+    unknown: Mapping[str, Any] = {}
 
 
 class NewerFormatError(ValueError):
     pass
 
 
-def _require(holds: object, fault: str) -> None:
+def _require(holds: object, fault: str | None) -> None:
     if not holds:
         raise ValueError(fault)
-
-
-def _schedule(fields: dict[str, Any]) -> Schedule:
-    schedule = Schedule(**fields)
-    for name, value in fields.items():
-        _require(value in _ALLOWED[name] and type(value) is not float, f"{name} is {value!r}")
-    return schedule
 
 
 def _flag(value: bool) -> bool:
@@ -115,62 +108,80 @@ def _flag(value: bool) -> bool:
     return value
 
 
-def _rungs(stored: list[list[Any]], read: Callable[[Any], T]) -> Rungs[T]:
-    *limits, top = (most for most, _ in stored)
+def _read_ranges(stored: list[list[Any]], read: Callable[[Any], T]) -> Ranges[T]:
+    *limits, top = (limit for limit, _ in stored)
     ascend = all(type(n) is int and n > 0 for n in limits) and limits == sorted(set(limits))
     _require(ascend and top is None, "a ladder's limits must ascend, and end with null")
-    return tuple((most or math.inf, read(value)) for most, value in stored)
+    return Ranges((limit or math.inf, read(value)) for limit, value in stored)
 
 
-def _entry(stored: dict[str, Any]) -> tuple[Key, Entry]:
-    key = Key(*(stored[name] for name in Key._fields))
-    _require(list(map(type, key)) == [str, int, int, int, int, str, str], f"bad key {list(key)}")
-    ladder = _rungs(stored["ladder"], _schedule)
-    for _, schedule in ladder:
-        may_prefetch = key.kernel == "packed, prefetch" and schedule.dependent_launch
-        _require(may_prefetch or not schedule.prefetch, f"{key.kernel} cannot prefetch")
-        _require(schedule.rows >= 16 or "replay" not in key.kernel, "replay needs 16 rows")
+def _read_entry(stored: dict[str, Any]) -> tuple[AnyKey, Entry]:
+    variant = VARIANTS[stored["kernel"]]
+    types = variant.key_type.__annotations__
+    key = variant.key_type(*(stored[name] for name in types))
+    _require(list(map(type, key)) == list(types.values()), f"bad key {list(key)}")
+    ladder = _read_ranges(stored["ladder"], lambda fields: variant.schedule_type(**fields))
+    for fault in map(variant.fault_in, ladder.values):
+        _require(not fault, fault)
     hosts = {
-        name: Contest(str(contest["version"]), _rungs(contest["ours_runs"], _flag))
-        for name, contest in stored["hosts"].items()
+        name: Comparison(str(host["version"]), _read_ranges(host["ours_runs"], _flag))
+        for name, host in stored["hosts"].items()
     }
     return key, Entry(ladder, hosts)
 
 
 def decode(content: bytes) -> Table:
-    """Raises ValueError for anything that a kernel could not safely run."""
+    """Skips unknown kernels. Raises ValueError for anything that a known one could not run."""
+    table = Table()
     try:
         stored = json.loads(content)
-        if stored["format"] > FORMAT:
-            raise NewerFormatError(f"a newer gdn-decode wrote it, in format {stored['format']}")
-        table = dict(map(_entry, stored["entries"]))
+        if (number := stored.pop("format")) > FORMAT:
+            raise NewerFormatError(f"a newer gdn-decode wrote it, in format {number}")
+        stored.setdefault(SECOND_SECTION, [])
+        for section in (FIRST_SECTION, SECOND_SECTION):
+            entries = stored[section]
+            _require(all(type(entry["kernel"]) is str for entry in entries), "a kernel has no name")
+            table.update(_read_entry(entry) for entry in entries if entry["kernel"] in VARIANTS)
+            stored[section] = [entry for entry in entries if entry["kernel"] not in VARIANTS]
         for key in table:
-            group = next((group for group in GROUPS if key.kernel in group), ())
-            _require(group, f"there is no kernel {key.kernel!r}")
-            ladders = (table[key._replace(kernel=kernel)].ladder for kernel in group)
-            families = {schedule.family for ladder in ladders for _, schedule in ladder}
+            group = (table[key._replace(kernel=v.name)] for v in VARIANTS[key.kernel].group)
+            families = {schedule.family for entry in group for schedule in entry.ladder.values}
             _require(len(families) == 1, f"{key.kernel} would round differently by batch size")
     except KeyError as error:
         raise ValueError(f"{error} is missing") from error
     except (TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"it is not laid out as a table ({error})") from error
+    table.unknown = stored
     return table
 
 
-def encode(table: Table) -> bytes:
-    def rungs(given: Rungs[T], write: Callable[[T], object]) -> list[object]:
-        return [[None if most == math.inf else most, write(value)] for most, value in given]
+def _stored_entry(key: AnyKey, entry: Entry) -> dict[str, Any]:
+    def ranges(given: Ranges[T], write: Callable[[T], object]) -> list[object]:
+        return [[None if limit == math.inf else limit, write(value)] for limit, value in given]
 
-    def line(key: Key, entry: Entry) -> str:
-        hosts = {
-            name: {"version": contest.version, "ours_runs": rungs(contest.ours_runs, bool)}
-            for name, contest in entry.hosts.items()
-        }
-        ladder = rungs(entry.ladder, lambda s: {n: x for n, x in s._asdict().items() if x})
-        return json.dumps({**key._asdict(), "hosts": hosts, "ladder": ladder})
+    def fields(schedule: Any) -> dict[str, Any]:
+        defaults = schedule._field_defaults
+        return {n: x for n, x in schedule._asdict().items() if x or (n, x) not in defaults.items()}
 
-    lines = ",\n".join(line(key, table[key]) for key in sorted(table))
-    return f'{{"format": {FORMAT}, "entries": [\n{lines}\n]}}\n'.encode()
+    hosts = {
+        name: {"version": host.version, "ours_runs": ranges(host.ours_runs, bool)}
+        for name, host in entry.hosts.items()
+    }
+    return {**key._asdict(), "hosts": hosts, "ladder": ranges(entry.ladder, fields)}
+
+
+def encode(table: Mapping[Any, Entry]) -> bytes:
+    """One entry a line."""
+    others = dict(table.unknown) if isinstance(table, Table) else {}
+    sections = {name: list(others.pop(name, [])) for name in (FIRST_SECTION, SECOND_SECTION)}
+    for key in sorted(table, key=lambda key: (key._fields, key)):
+        sections[VARIANTS[key.kernel].section].append(_stored_entry(key, table[key]))
+    parts = [f'"format": {FORMAT}']
+    for name, entries in sections.items():
+        if entries or name == FIRST_SECTION:
+            parts.append(f'"{name}": [\n' + ",\n".join(map(json.dumps, entries)) + "\n]")
+    parts += [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in others.items()]
+    return f"{{{', '.join(parts)}}}\n".encode()
 
 
 def path(environ: Mapping[str, str] = os.environ) -> Path:
@@ -185,10 +196,10 @@ def load(environ: Mapping[str, str] = os.environ) -> tuple[Table, str | None]:
         return decode(path(environ).read_bytes()), None
     except (OSError, ValueError) as error:
         if isinstance(error, FileNotFoundError) and not environ.get(VARIABLE):
-            return {}, None
+            return Table(), None
         newer = isinstance(error, NewerFormatError)
         remedy = "Upgrade gdn-decode" if newer else "gdn-decode's `tune` writes a new table"
-        return {}, (
+        return Table(), (
             f"gdn-decode uses its default schedules, because it cannot use {path(environ)}: "
             f"{getattr(error, 'strerror', error)}. {remedy}."
         )

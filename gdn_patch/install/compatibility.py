@@ -1,0 +1,164 @@
+"""The version check: which replacements may go into this copy of the host.
+
+A fork may keep its release's number, so the code is always compared, whatever the version says.
+"""
+
+import hashlib
+import json
+import sys
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from ..errors import PatchError
+from ..hosts.table import HostCode, Replacement, Row
+from . import blocks, fingerprint
+from .locate import Installed
+
+
+@dataclass(frozen=True)
+class Compatibility:
+    installed: Installed
+    row: Row
+    accepted: dict[str, str]  # replacement -> on what grounds
+    refused: dict[str, str]  # replacement -> why not
+    code: str  # one hash of all the host's code that --force can vouch for
+
+    def require_any(self) -> None:
+        if not self.accepted:
+            name = self.installed.host.replacements[0].name
+            raise PatchError(
+                f"Nothing in {self.installed} can be replaced. {name}: {self.refused[name]}. "
+                f"{_tested(self.installed)}"
+            )
+
+    @property
+    def why_no_half_reads(self) -> str | None:
+        """None unless they were asked for and refused."""
+        names = (r.name for r in self.installed.host.replacements if r.half_reads)
+        return next((self.refused[name] for name in names if name in self.refused), None)
+
+
+class Sources:
+    """The host's code as one row of its table locates it, less our own blocks."""
+
+    def __init__(self, installed: Installed, row: Row, *, half_reads: bool):
+        self.paths = {role: installed.source(module) for role, module in row.modules.items()}
+        self.replacements = installed.host.replacements_in(row, half_reads=half_reads)
+        self.fingerprints: dict[str, str] = {}
+        self.faults: dict[HostCode, str] = {}  # what --force cannot override
+        modules: dict[str, fingerprint.Module] = {}
+        for code in dict.fromkeys(c for r in self.replacements for c in r.relies_on):
+            path = self.paths[code.role]
+            try:
+                if code.role not in modules:
+                    source = blocks.without(path.read_bytes(), path, installed.host)
+                    modules[code.role] = fingerprint.Module(source)
+                self._read(code, modules[code.role])
+            except FileNotFoundError:
+                self.faults[code] = f"{path} is missing"
+            except (SyntaxError, ValueError) as error:
+                python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+                self.faults[code] = f"{python} cannot parse {path} ({error})"
+
+    def _read(self, code: HostCode, module: fingerprint.Module) -> None:
+        file = self.paths[code.role].name
+        if not (functions := module.find(code)):
+            verb = "calls" if code.kind == "callers" else "defines"
+            self.faults[code] = f"{file} no longer {verb} {code.name}"
+            return
+        found = fingerprint.parameters(functions[-1])
+        if code.parameters not in (None, tuple(p for p in found if p not in code.optional)):
+            self.faults[code] = f"{code.name} has other parameters ({', '.join(found)})"
+        else:
+            self.fingerprints[str(code)] = module.fingerprint(code)
+
+    def differences(self, replacement: Replacement, tested: dict[str, str]) -> list[HostCode]:
+        return [c for c in replacement.relies_on if self.fingerprints[str(c)] != tested.get(str(c))]
+
+
+def _tested(installed: Installed) -> str:
+    first, *_, last = installed.host.tested_releases()
+    return (
+        f"This gdn-decode was tested with {installed.host.title} {first} to {last}: "
+        "install one of those, or a newer gdn-decode."
+    )
+
+
+def _own_row(installed: Installed) -> Row | None:
+    """The row that the version number points to."""
+    try:
+        version = Version(installed.version)
+    except InvalidVersion:
+        return None
+    row = installed.host.row_for(version.release)
+    # A checkout without git tags calls itself 0.1.devN.
+    if row is None and not version.is_devrelease:
+        raise PatchError(f"{installed} is too old. {_tested(installed)}")
+    return row
+
+
+def _check_row(
+    installed: Installed, row: Row, force: bool, forced_code: str | None, half_reads: bool
+) -> Compatibility:
+    host = installed.host
+    sources = Sources(installed, row, half_reads=half_reads)
+    forcible = [str(c) for r in sources.replacements if r.forcible for c in r.relies_on]
+    prints = list(map(sources.fingerprints.get, forcible))
+    code = hashlib.sha256(json.dumps(prints).encode()).hexdigest()
+    tested = {
+        version: fingerprints
+        for version, fingerprints in reversed(host.tested_releases().items())
+        if host.row_for(Version(version).release) == row
+    }
+    accepted: dict[str, str] = {}
+    refused = {
+        r.name: f"{host.title} {r.since[0]}.{r.since[1]} or newer is needed"
+        for r in host.replacements
+        if half_reads and r.half_reads and r not in sources.replacements
+    }
+    for replacement in sources.replacements:
+        name = replacement.name
+        if replacement.builds_on and replacement.builds_on not in accepted:
+            refused[name] = f"it builds on {replacement.builds_on}"
+        elif faults := [sources.faults[c] for c in replacement.relies_on if c in sources.faults]:
+            refused[name] = faults[0]
+        else:
+            changes = {v: sources.differences(replacement, tested[v]) for v in tested}
+            nearest = min(changes, key=lambda v: (len(changes[v]), v != installed.version))
+            changed = " and ".join(
+                f"the {c.kind} of {c.name} in {sources.paths[c.role].name}"
+                for c in changes[nearest]
+            )
+            if not changed:
+                accepted[name] = f"same code as {host.title} {nearest}"
+            elif replacement.forcible and (force or forced_code == code):
+                accepted[name] = f"forced, despite changes to {changed}"
+            else:
+                hint = " (--force overrides this)" if replacement.forcible else ""
+                refused[name] = f"no tested release matches {changed}{hint}"
+    return Compatibility(installed, row, accepted, refused, code)
+
+
+def check_compatibility(
+    installed: Installed,
+    *,
+    force: bool = False,
+    forced_code: str | None = None,
+    half_reads: bool = False,
+) -> Compatibility:
+    """`forced_code` is an earlier result's `code`: --force holds for that code, and no other."""
+    own = _own_row(installed)
+    host = installed.host
+    # A nightly's number says little, so other rows count too, if their modules exist.
+    rows = [
+        row
+        for row in sorted(reversed(host.rows), key=lambda row: row != own)
+        if all(installed.source(row.modules[role]).is_file() for role in host.patched_roles)
+    ] or [own or host.rows[-1]]
+    for row in rows:
+        if (unforced := _check_row(installed, row, False, None, half_reads)).accepted:
+            if not (force or forced_code):
+                return unforced
+            return _check_row(installed, row, force, forced_code, half_reads)
+    return _check_row(installed, rows[0], force, forced_code, half_reads)

@@ -1,0 +1,49 @@
+"""How far a result lies from float64, and how far it may."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gdn_decode.launch import INTERPRETED
+
+FEW_ROWS = 3
+
+
+class Error(NamedTuple):
+    value: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.value <= self.limit  # false for NaN
+
+
+class Outcome(NamedTuple):
+    errors: Sequence[Error]  # of the output, then of the state if there is one
+    first_rows: Sequence[Tensor]  # the outputs and states of the first FEW_ROWS
+
+    @property
+    def passed(self) -> bool:
+        return all(error.passed for error in self.errors)
+
+
+def error_limit(dtype: torch.dtype) -> float:
+    """One rounding to `dtype`, after arithmetic that is good to a few ulps of fp32."""
+    truncates = INTERPRETED and dtype == torch.bfloat16
+    return torch.finfo(dtype).eps * (1 if truncates else 0.5) + 1e-6
+
+
+def worst_head_error(got: Tensor, exact: Tensor, head_dims: int, extra: float = 0) -> Error:
+    """The largest |got - exact| / |exact| of a head, which spans the last `head_dims` axes."""
+    difference = (got.double() - exact).flatten(-head_dims).norm(dim=-1)
+    size = exact.flatten(-head_dims).norm(dim=-1).clamp_min(1e-30)
+    return Error((difference / size).max().item(), error_limit(got.dtype) + extra)
+
+
+def in_float64(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value.double() if torch.is_tensor(value) and value.is_floating_point() else value
+        for name, value in arguments.items()
+    }

@@ -1,0 +1,1 @@
+"""What the records of the Gated DeltaNet operations share."""

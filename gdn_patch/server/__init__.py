@@ -1,0 +1,1 @@
+"""What runs in the server's process: rebinding, routing, and each host's seams."""

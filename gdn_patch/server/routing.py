@@ -1,0 +1,110 @@
+"""Whether ours or the host's own kernel takes a call."""
+
+import functools
+import importlib
+import inspect
+import logging
+import os
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from .. import KERNELS_PACKAGE, settings
+from ..hosts.table import Host
+from .rebind import Function
+
+if TYPE_CHECKING:
+    import gdn_decode as kernels
+else:
+    kernels = importlib.import_module(KERNELS_PACKAGE)
+
+Arguments = Mapping[str, Any]  # a call's, by name
+
+
+class Batch(NamedTuple):
+    """What decides who takes a call."""
+
+    variant: "kernels.schedule.Variant[Any, Any]"
+    shape: Hashable
+    device: torch.device
+    size: int  # in the unit of the variant's ranges
+
+
+@functools.cache
+def say_once(host: Host, text: str, level: int = logging.INFO) -> None:
+    logging.getLogger(host.logger_name).log(level, "gdn-decode %s", text)
+
+
+def wants_invariance(host: Host) -> bool:
+    return settings.is_on(os.environ, host.invariance_switch)
+
+
+@functools.cache
+def ours_runs(
+    host: Host, variant: "kernels.schedule.Variant[Any, Any]", shape: Hashable, device: torch.device
+) -> "kernels.tuning.Ranges[bool]":
+    if device.type != "cuda" and not kernels.launch.INTERPRETED:
+        return kernels.tuning.always(variant.replaces_untuned)
+    gpu = kernels.launch.gpu_of(device)
+    if not gpu.interpreted:
+        what = f"{shape} on the {gpu.name}"
+        if origin := variant.origin(shape, gpu):
+            say_once(host, f"takes the schedules for {what} from {origin}")
+        else:
+            say_once(host, f"has no figures for {what}. Run its `tune` for this model to get them")
+    if wants_invariance(host):  # the two kernels round differently, so one takes every batch
+        group = (member.ours_runs(shape, gpu, host.package) for member in variant.group)
+        return kernels.tuning.always(all(all(ranges.values) for ranges in group))
+    return variant.ours_runs(shape, gpu, host.package)
+
+
+def route(
+    host: Host,
+    ours: Function,
+    describe: Callable[[Arguments], Batch],
+    stock: Function,
+    *,
+    slots: str = "ssm_state_indices",
+    **options: Any,
+) -> Function:
+    """A function with `stock`'s parameters that calls it, or `ours` with these `options`.
+
+    `describe` raises ValueError or LookupError for arguments that make no sense. `slots` names
+    the argument in which -1 makes a row padding.
+    """
+    parameters = inspect.signature(ours).parameters
+    positional = [name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
+    known, warmed = frozenset(parameters), set()
+
+    def ours_if_supported(*arguments: Any, **named: Any) -> Any:
+        try:
+            return ours(*arguments, **named, **options)
+        except ValueError as error:  # raised before anything is written
+            text = f"leaves these calls to {host.title}'s own kernel: {error}"
+            say_once(host, text, logging.WARNING)
+            return stock(*arguments, **named)
+
+    def warm_both(call: Arguments) -> None:
+        """On padding, so that neither is compiled while requests wait."""
+        if call.get(slots) is not None:
+            for function in (ours_if_supported, stock):
+                function(**{**call, slots: torch.full_like(call[slots], -1)})
+
+    def choose(*arguments: Any, **named: Any) -> Any:
+        if torch.compiler.is_compiling():  # the graph may serve any batch size
+            return ours_if_supported(*arguments, **named)
+        if len(arguments) > len(positional) or not known.issuperset(named):
+            return stock(*arguments, **named)  # as when the caller is tuning the host's kernel
+        call = dict(zip(positional, arguments, strict=False), **named)
+        try:
+            variant, shape, device, size = describe(call)
+        except (ValueError, LookupError):
+            return stock(*arguments, **named)  # for the host's own error, or its own mode
+        ranges = ours_runs(host, variant, shape, device)
+        if len(ranges) > 1 and (variant, shape) not in warmed:
+            warmed.add((variant, shape))
+            warm_both(call)
+        return (ours_if_supported if ranges.at(size) else stock)(*arguments, **named)
+
+    return choose

@@ -1,0 +1,27 @@
+"""The environment variables that steer gdn-decode in a server."""
+
+from collections.abc import Mapping
+
+DISABLE = "GDN_DECODE_DISABLE"
+HALF_READS = "GDN_DECODE_HALF_READS"
+
+# docs/patcher.md has this table.
+EFFECTS = {
+    f"{DISABLE}=1": "starts a patched server as stock",
+    f"{HALF_READS}=0 or 1": "overrides `apply --half-reads`",
+    "GDN_DECODE_TUNING=FILE": "names the tuning table",  # read by gdn_decode.tuning
+}
+
+
+def is_on(environ: Mapping[str, str], variable: str) -> bool:
+    return environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def disabled(environ: Mapping[str, str]) -> bool:
+    return is_on(environ, DISABLE)
+
+
+def half_reads(environ: Mapping[str, str], applied: bool) -> bool:
+    """Half reads change rounding, so only a clear yes turns them on."""
+    value = environ.get(HALF_READS, "").strip().lower()
+    return value in ("1", "true", "yes", "on") if value else applied

@@ -1,0 +1,43 @@
+"""Memory faults and data races, which only compute-sanitizer shows."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.envs import ROOT, our_path
+
+pytestmark = pytest.mark.gpu
+
+SANITIZED = """
+import gdn_decode, torch
+from support.numerics import Inputs, Layer
+for layer in (Layer(2, 6), Layer(1, 16, 72, 80)):
+    source = Inputs(layer, "cuda")
+    gdn_decode.fused_recurrent_gated_delta_rule_packed_decode(**source.packed(3))
+    gdn_decode.decode_step(**source.step(3))
+    gdn_decode.decode_step(**source.step(3) | {"z": None, "norm_weight": None})
+    counts = torch.tensor([2, 99, -5], dtype=torch.int32, device="cuda")
+    x = source.tokens([3, 1, 2], 3) | {"num_accepted_tokens": counts}
+    gdn_decode.fused_sigmoid_gating_delta_rule_update(**x)
+    positions = torch.arange(35, dtype=torch.int32, device="cuda") % 16
+    x = source.replay(35) | {"write_pos": positions, "is_flush": (positions == 15).char()}
+    gdn_decode.fused_recurrent_gated_delta_rule_replayssm(**x, half_reads=layer.K == 128)
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=gdn_decode"]
+    done = subprocess.run(
+        ["compute-sanitizer", *options, sys.executable, "-c", SANITIZED],
+        env=os.environ
+        | {"PYTHONPATH": f"{our_path()}:{ROOT}/tests", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and " 0 errors" in done.stdout.replace("(", " "), done

@@ -1,0 +1,25 @@
+"""Halves the time of Triton's interpreter. The test of `check` runs it as it comes."""
+
+from dataclasses import replace
+
+from triton.runtime import interpreter
+
+
+def skip_idle_work():
+    # Outside debug mode it checks each integer operation for overflow, and drops the answer.
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = replace(options, sanitize_overflow=options.debug)
+
+    # Each call of a helper searches `triton.language` again for builtins to swap.
+    swap, launch, swapped = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def swap_once(function):
+        if function.__module__ not in swapped:
+            swapped.add(function.__module__)
+            return swap(function)
+
+    def launch_afresh(*arguments, **named):
+        swapped.clear()
+        return launch(*arguments, **named)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = swap_once, launch_afresh

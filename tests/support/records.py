@@ -1,0 +1,7 @@
+"""Every operation's record, and the example's, for the tests that hold for all of them."""
+
+from gdn_patch.measure import ops
+from support import example_op
+
+RECORDS = [*ops.records(), example_op.RECORD]
+VARIANTS = {variant.name: (record, variant) for record in RECORDS for variant in record.variants}

@@ -1,0 +1,1 @@
+"""What the Gated DeltaNet operations share: Triton code, input checks, schedules and reference."""

@@ -1,0 +1,56 @@
+"""Input checks for a pool of states and a packed row."""
+
+import torch
+from torch import Tensor
+
+from ..layout import UnsupportedError, expect, expect_no_overlap
+from .schedule import Shape
+
+MAX_HEAD_SIZE = 256
+
+
+def check_heads(name: str, HV: int, V: int, K: int, device: torch.device) -> None:
+    if device.type not in ("cuda", "cpu"):
+        raise UnsupportedError(f"`{name}`: expected a CUDA, ROCm or CPU tensor, got {device}")
+    if min(HV, V, K) < 1 or max(V, K) > MAX_HEAD_SIZE:
+        raise UnsupportedError(
+            f"`{name}`: expected at least one head, with V and K from 1 to {MAX_HEAD_SIZE}, "
+            f"got HV={HV}, V={V}, K={K}"
+        )
+
+
+def check_state(name: str, state: Tensor, first_slot: int) -> tuple[int, int, int]:
+    """Return (HV, V, K) of a pool of states."""
+    expect(name, state, dict.fromkeys(("slots", "HV", "V", "K")), state.device, dense_from=1)
+    expect_no_overlap(name, state)
+    _, HV, V, K = state.shape
+    check_heads(name, HV, V, K, state.device)
+    if first_slot < 0:
+        raise ValueError(f"`first_slot`: expected 0 or more, got {first_slot}")
+    return HV, V, K
+
+
+def check_packed_row(
+    mixed_qkv: Tensor, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor, state: Tensor
+) -> Shape:
+    """Check one token's inputs against a pool that `check_state` has passed."""
+    _, HV, V, K = state.shape
+    device = state.device
+    expect("mixed_qkv", mixed_qkv, {"B": None, "2*H*K + HV*V": None}, device, dense_from=1)
+    B, width = mixed_qkv.shape
+    H, excess = divmod(width - HV * V, 2 * K)
+    if H < 1 or excess:
+        raise ValueError(
+            f"`mixed_qkv`: expected rows of 2*H*K + HV*V values for a whole H, with the "
+            f"state's HV={HV}, V={V}, K={K}, got rows of {width}"
+        )
+    if HV % H:
+        raise ValueError(
+            f"`mixed_qkv`: expected a number of key heads that divides the state's {HV} "
+            f"value heads, got {H}"
+        )
+    expect("a", a, {"B": B, "HV": HV}, device, dense_from=1)
+    expect("b", b, {"B": B, "HV": HV}, device, dense_from=1)
+    expect("A_log", A_log, {"HV": HV}, device, dense_from=0)
+    expect("dt_bias", dt_bias, {"HV": HV}, device, dense_from=0)
+    return Shape(H, HV, K, V, state.dtype)

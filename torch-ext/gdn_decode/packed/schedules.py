@@ -1,0 +1,29 @@
+"""The packed kernel's variants, and its schedules for GPUs that nobody tuned."""
+
+import math
+
+from ..delta_rule.schedule import HOST_TILE, WHOLE_HEAD, DeltaRuleVariant, Schedule, Shape
+from ..schedule import Gpu
+from ..tuning import FIRST_SECTION, Ranges, always
+
+# Not measured by us: the published best for the GB10, one program per head.
+_GB10 = Schedule(rows=32, tiles=4, warps=4)
+
+
+def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
+    if gpu.arch == 121:
+        return always(_GB10._replace(tiles=math.ceil(shape.V / _GB10.rows)))
+    if gpu.arch in range(100, 110):  # vLLM, too, takes fewer rows there
+        return Ranges([(64, HOST_TILE._replace(rows=8)), (math.inf, HOST_TILE)])
+    return always(WHOLE_HEAD if gpu.interpreted else HOST_TILE)
+
+
+PLAIN = DeltaRuleVariant("packed", _rule_of_thumb, replaces_untuned=True, section=FIRST_SECTION)
+PREFETCH = DeltaRuleVariant(
+    "packed, prefetch",
+    _rule_of_thumb,
+    same_bits_as=PLAIN,
+    replaces_untuned=True,
+    section=FIRST_SECTION,
+    may_prefetch=True,
+)

@@ -1,0 +1,212 @@
+"""A layer's whole decode step in one launch."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from .. import layout
+from ..delta_rule.layout import check_packed_row, check_state
+from ..delta_rule.schedule import Schedule, chunk_width
+from ..launch import Launch, Launcher, Plan, plan_from
+from ..layout import UnsupportedError
+from ..schedule import Gpu
+from . import reference, schedules
+from .kernel import gdn_decode_step_kernel
+
+CONV_WIDTHS = (2, 3, 4)
+GATES = ("silu", "sigmoid")
+
+
+class _Call(NamedTuple):
+    mixed_qkv: Tensor
+    a: Tensor
+    b: Tensor
+    A_log: Tensor
+    dt_bias: Tensor
+    state: Tensor
+    out: Tensor
+    indices: Tensor
+    conv_state: Tensor
+    conv_weight: Tensor
+    conv_bias: Tensor | None
+    z: Tensor | None
+    norm_weight: Tensor | None
+    workspace: Tensor
+    scale: float
+    norm_eps: float
+    gate: str
+    first_slot: int
+    prefetch_state: bool
+
+
+def _check_conv(
+    conv_state: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, channels: int
+) -> int:
+    """Return the conv's width."""
+    device = state.device
+    layout.expect("conv_weight", weight, {"D": channels, "width": None}, device, dense_from=2)
+    if (width := weight.shape[1]) not in CONV_WIDTHS:
+        raise UnsupportedError(f"`conv_weight`: expected a width of 2, 3 or 4, got {width}")
+    sizes = {"slots": len(state), "D": channels, "history": None}
+    layout.expect("conv_state", conv_state, sizes, device, dense_from=3)
+    layout.expect_no_overlap("conv_state", conv_state)
+    if conv_state.shape[2] < width - 1:
+        raise ValueError(
+            f"`conv_state`: expected a history of at least {width - 1} for width {width}, "
+            f"got {conv_state.shape[2]}"
+        )
+    for name, strides in (
+        ("conv_state", conv_state.stride()[1:]),
+        ("conv_weight", weight.stride()),
+    ):
+        if (channels - 1) * strides[0] + (width - 1) * strides[1] >= 2**31:
+            raise UnsupportedError(
+                f"`{name}`: expected its channels within 2^31 elements, got strides {strides}"
+            )
+    if bias is not None:
+        layout.expect("conv_bias", bias, {"D": channels}, device, dense_from=0)
+    return width
+
+
+def _plan(gpu: Gpu, call: _Call) -> Plan:
+    state, z = call.state, call.z
+    HV, V, K = check_state("state", state, call.first_slot)
+    shape = check_packed_row(call.mixed_qkv, call.a, call.b, call.A_log, call.dt_bias, state)
+    (B, channels), device = call.mixed_qkv.shape, state.device
+    one = {"1": 1} if call.out.ndim == 4 else {}
+    layout.check_out(call.out, {"B": B, **one, "HV": HV, "V": V}, device)
+    layout.check_per_row("indices", call.indices, B, device)
+    width = _check_conv(call.conv_state, call.conv_weight, call.conv_bias, state, channels)
+    if call.gate not in GATES:
+        raise UnsupportedError(f"`gate`: expected 'silu' or 'sigmoid', got {call.gate!r}")
+    if z is not None and call.norm_weight is not None:
+        layout.expect("z", z, {"B": B, "HV": HV, "V": V}, device, dense_from=1)
+        layout.expect("norm_weight", call.norm_weight, {"V": V}, device, dense_from=0)
+    elif z is not None or call.norm_weight is not None:
+        raise ValueError("`z` and `norm_weight`: expected both or neither, got one of them")
+    used = call.workspace[:B] if call.workspace.ndim else call.workspace
+    sizes: dict[str, int | None] = {"B": B, "H": shape.H}
+    layout.expect("workspace", used, sizes, device, dense_from=0, dtypes=(torch.int32,))
+
+    def launch(schedule: Schedule) -> Launch:
+        whole = triton.next_power_of_2(V)  # the norm spans a head, so with it a head is a program
+        rows = min(schedule.rows, whole) if z is None else whole
+        arguments = dict(
+            qkv_stride=call.mixed_qkv.stride(0),
+            a_stride=call.a.stride(0),
+            b_stride=call.b.stride(0),
+            state_stride=state.stride(0),
+            out_stride=call.out.stride(0),
+            indices_stride=call.indices.stride(0),
+            history_stride=call.conv_state.stride(0),
+            z_stride=0 if z is None else z.stride(0),
+            first_slot=call.first_slot,
+            slots=len(state),
+            H=shape.H,
+            HV=HV,
+            K=K,
+            V=V,
+            WIDTH=width,
+            HISTORY=call.conv_state.stride()[1:],
+            WEIGHTS=call.conv_weight.stride(),
+            SILU_GATE=call.gate == "silu",
+            CHUNK=chunk_width(K, state.dtype, schedule),
+            PADDED_K=triton.next_power_of_2(K),
+            ROWS=rows,
+            DEPENDENT_LAUNCH=schedule.dependent_launch,
+            PREFETCH=schedule.dependent_launch and bool(call.prefetch_state),
+        )
+        return Launch(schedule, B * HV * triton.cdiv(V, rows), arguments)
+
+    variant = schedules.WITHOUT_NORM if z is None else schedules.WITH_NORM
+    return plan_from(variant.schedules(shape, gpu), B * HV, launch)
+
+
+def _on_cpu(call: _Call) -> None:
+    reference.decode_step(**call._asdict())
+
+
+_WRITTEN = ("state", "out", "conv_state", "workspace")
+launcher = Launcher("decode_step", gdn_decode_step_kernel, _Call, _plan, _on_cpu, _WRITTEN)
+
+
+def decode_step(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    scale: float,
+    state: Tensor,
+    out: Tensor,
+    indices: Tensor,
+    *,
+    conv_state: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None = None,
+    z: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gate: str = "silu",
+    first_slot: int = 1,
+    prefetch_state: bool = False,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Run the conv update with SiLU, the recurrence and, given `z`, the gated RMSNorm.
+
+    Nothing is rounded between the three, and q and k are always L2-normalised. The arguments
+    that are not listed are the packed function's.
+
+    Args:
+        mixed_qkv: [B, D] with D = 2*H*K + HV*V, before the conv. It is not changed.
+        out: [B, HV, V] or [B, 1, HV, V].
+        conv_state: [slots, D, >= width - 1], with any strides. The first width - 1 entries are
+            the history, oldest first, and are shifted in place.
+        conv_weight: [D, width], for a width of 2 to 4.
+        conv_bias: [D].
+        z: [B, HV, V], the input of the norm's gate.
+        norm_weight: [V], needed with `z`.
+        gate: "silu" or "sigmoid".
+        workspace: zeroed int32 [>= B, H], left zeroed. Calls that may run at the same time need
+            one each. None allocates one, which costs a second launch.
+
+    Returns:
+        `out`.
+
+    Raises:
+        ValueError: for a shape, dtype, stride or device that is not supported.
+    """
+    call = _Call(
+        mixed_qkv=mixed_qkv,
+        a=a,
+        b=b,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        scale=float(scale),
+        state=state,
+        out=out,
+        indices=indices,
+        conv_state=conv_state,
+        conv_weight=conv_weight,
+        conv_bias=conv_bias,
+        z=z,
+        norm_weight=norm_weight,
+        norm_eps=float(norm_eps),
+        gate=gate,
+        first_slot=first_slot,
+        prefetch_state=prefetch_state and not torch.compiler.is_compiling(),
+        workspace=_new_workspace(mixed_qkv, state) if workspace is None else workspace,
+    )
+    launcher(call)
+    return out
+
+
+def _new_workspace(mixed_qkv: Tensor, state: Tensor) -> Tensor:
+    """Shapes that make no sense pass here, so that the checks can name the fault."""
+    B, H = 0, 0
+    if mixed_qkv.ndim == 2 and state.ndim == 4 and state.shape[3]:
+        (B, channels), (_, HV, V, K) = mixed_qkv.shape, state.shape
+        H = max(channels - HV * V, 0) // (2 * K)
+    return torch.zeros((B, H), dtype=torch.int32, device=state.device)

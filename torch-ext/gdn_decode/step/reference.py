@@ -1,0 +1,50 @@
+"""A layer's whole decode step, in plain PyTorch."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..delta_rule.reference import arithmetic, live_rows, prepare_token, recur, write_live
+
+
+@torch.no_grad()
+def decode_step(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    scale: float,
+    state: Tensor,
+    out: Tensor,
+    indices: Tensor,
+    *,
+    conv_state: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None = None,
+    z: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gate: str = "silu",
+    first_slot: int = 1,
+    prefetch_state: bool = False,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    live, slots = live_rows(indices, state, first_slot)
+    dtype, kept = arithmetic(state), conv_weight.shape[1] - 1
+    history = conv_state[slots, :, :kept]
+    window = torch.cat([history.to(dtype), mixed_qkv[live, :, None].to(dtype)], dim=-1)
+    conv_state[slots, :, :kept] = window[..., 1:].to(conv_state.dtype)
+    qkv = (window * conv_weight.to(dtype)).sum(-1) + (0 if conv_bias is None else conv_bias)
+
+    token = prepare_token(
+        functional.silu(qkv), a[live], b[live], A_log, dt_bias, scale, state, True
+    )
+    updated, output, _ = recur(state[slots], token)
+    state[slots] = updated.to(state.dtype)
+    if z is not None and norm_weight is not None:
+        output = output / (output.square().mean(-1, keepdim=True) + norm_eps).sqrt()
+        activation = functional.silu if gate == "silu" else torch.sigmoid
+        output = output * norm_weight.to(dtype) * activation(z[live].to(dtype))
+    write_live(out, live, output)
+    return out
