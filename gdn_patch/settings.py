@@ -8,7 +8,7 @@ HALF_READS = "GDN_DECODE_HALF_READS"
 # docs/patcher.md has this table.
 EFFECTS = {
     f"{DISABLE}=1": "starts a patched server as stock",
-    f"{HALF_READS}=0 or 1": "overrides `apply --half-reads`",
+    f"{HALF_READS}=0|1": "overrides `apply --half-reads`",
     "GDN_DECODE_TUNING=FILE": "names the tuning table",  # read by gdn_decode.tuning
 }
 

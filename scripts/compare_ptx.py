@@ -27,7 +27,7 @@ def compiled(tree: Path) -> dict[str, set[str]]:
     """Each kernel's PTX and AMD code, for every target and schedule that the tests compile."""
     found = defaultdict(set)
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "pytest", "-qn", "auto", "tests/kernels/test_targets.py"]
+        command = [sys.executable, "-m", "pytest", "-nauto", "tests/kernels/test_targets.py"]
         subprocess.run(command, cwd=tree, env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True)
         for path in Path(cache).glob("*/gdn_decode_*"):
             if path.suffix in (".ptx", ".amdgcn"):

@@ -3,18 +3,29 @@ import re
 import pytest
 
 from gdn_decode import tuning
+from gdn_patch import settings
 from support.envs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["kernels.md", "replay.md"])
-def test_the_example_runs_and_writes_only_its_own_slots(page):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
-    exec(code, names := {})
-    written = names["state"].flatten(1).any(dim=1).nonzero().flatten().tolist()
-    assert written == sorted(names["indices"].tolist())
-    assert names["state"].isfinite().all() and names["out"].isfinite().all()
+def test_the_examples_run_and_write_only_their_own_slots():
+    names = {}
+    for page in ("kernels.md", "replay.md"):
+        (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+        exec(code, names)
+        written = names["state"].flatten(1).any(dim=1).nonzero().flatten().tolist()
+        assert written == sorted(names["indices"].tolist())
+        assert names["state"].isfinite().all() and names["out"].isfinite().all()
+        names["state"].zero_()
+
+
+def test_every_variable_is_in_the_table_and_the_table_in_the_docs():
+    sources = [*ROOT.glob("gdn_patch/**/*.py"), *ROOT.glob("torch-ext/**/*.py")]
+    used = {name for path in sources for name in re.findall(r"GDN_DECODE_\w+", path.read_text())}
+    assert used == {setting.partition("=")[0] for setting in settings.EFFECTS}
+    page = (ROOT / "docs/patcher.md").read_text()
+    assert all(f"`{setting}` {effect}." in page for setting, effect in settings.EFFECTS.items())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
