@@ -116,7 +116,7 @@ def test_offsets_past_32_bits(case):
     for name in case.record.pools or [largest]:
         near[name] = near[name].contiguous()
         far[name] = spaced(x[name], (2**31 // (len(x[name]) - 1) // 16 + 1) * 16)
-    assert_same(case.everything(far), case.everything(near))
+    assert_same(case.everything(near), case.everything(far))
     del far
     torch.cuda.empty_cache()
 

@@ -83,7 +83,7 @@ class Launcher(Generic[CallT]):
     Args:
         name: of its custom operator.
         call_type: a named tuple of tensors, then floats, then options. The tensors and floats are
-            the kernel's first parameters, in order.
+            the kernel's first parameters, in order. Build it without keywords: they cost 1 us.
         plan: checks a call, and gives the kernel's other parameters.
         on_cpu: serves CPU tensors when the interpreter is off.
         written: the tensors that the kernel changes.

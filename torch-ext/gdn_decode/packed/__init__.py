@@ -114,20 +114,8 @@ def fused_recurrent_gated_delta_rule_packed_decode(
     Raises:
         ValueError: for a shape, dtype, stride or device that is not supported.
     """
-    call = _Call(
-        mixed_qkv=mixed_qkv,
-        a=a,
-        b=b,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        scale=float(scale),
-        initial_state=initial_state,
-        out=out,
-        ssm_state_indices=ssm_state_indices,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        first_slot=first_slot,
-        # A compiler, not the caller, decides which kernel runs before this one.
-        prefetch_state=prefetch_state and not torch.compiler.is_compiling(),
-    )
-    launcher(call)
+    tensors = mixed_qkv, a, b, A_log, dt_bias, initial_state, out, ssm_state_indices
+    # A compiler, not the caller, decides which kernel runs before this one.
+    prefetch = prefetch_state and not torch.compiler.is_compiling()
+    launcher(_Call(*tensors, float(scale), use_qk_l2norm_in_kernel, first_slot, prefetch))
     return out, initial_state

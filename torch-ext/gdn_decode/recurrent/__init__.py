@@ -112,17 +112,6 @@ def fused_recurrent_gated_delta_rule(
         )
     (B, _, HV, V), K = value.shape, key.shape[3]
     out, new = query.new_empty(value.shape), query.new_empty((B, HV, K, V), dtype=torch.float32)
-    call = _Call(
-        q=query,
-        k=key,
-        v=value,
-        g=g,
-        beta=beta,
-        old=initial_state,
-        out=out,
-        new=new,
-        scale=max(K, 1) ** -0.5,
-        l2_norm=use_qk_l2norm_in_kernel,
-    )
-    launcher(call)
+    tensors = query, key, value, g, beta, initial_state, out, new
+    launcher(_Call(*tensors, max(K, 1) ** -0.5, use_qk_l2norm_in_kernel))
     return out, new if output_final_state else None

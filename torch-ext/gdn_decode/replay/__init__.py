@@ -173,24 +173,7 @@ def fused_recurrent_gated_delta_rule_replayssm(
     Raises:
         ValueError: for a shape, dtype, stride or device that is not supported.
     """
-    call = _Call(
-        mixed_qkv=mixed_qkv,
-        a=a,
-        b=b,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        scale=float(scale),
-        initial_state=initial_state,
-        d_cache=d_cache,
-        k_cache=k_cache,
-        g_cache=g_cache,
-        out=out,
-        ssm_state_indices=ssm_state_indices,
-        write_pos=write_pos,
-        is_flush=is_flush,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        first_slot=first_slot,
-        half_reads=half_reads,
-    )
-    launcher(call)
+    tensors = mixed_qkv, a, b, A_log, dt_bias, initial_state, d_cache, k_cache, g_cache, out
+    rows = ssm_state_indices, write_pos, is_flush
+    launcher(_Call(*tensors, *rows, float(scale), use_qk_l2norm_in_kernel, first_slot, half_reads))
     return out, initial_state

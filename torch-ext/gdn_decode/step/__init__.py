@@ -178,28 +178,11 @@ def decode_step(
     Raises:
         ValueError: for a shape, dtype, stride or device that is not supported.
     """
-    call = _Call(
-        mixed_qkv=mixed_qkv,
-        a=a,
-        b=b,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        scale=float(scale),
-        state=state,
-        out=out,
-        indices=indices,
-        conv_state=conv_state,
-        conv_weight=conv_weight,
-        conv_bias=conv_bias,
-        z=z,
-        norm_weight=norm_weight,
-        norm_eps=float(norm_eps),
-        gate=gate,
-        first_slot=first_slot,
-        prefetch_state=prefetch_state and not torch.compiler.is_compiling(),
-        workspace=_new_workspace(mixed_qkv, state) if workspace is None else workspace,
-    )
-    launcher(call)
+    workspace = _new_workspace(mixed_qkv, state) if workspace is None else workspace
+    tensors = mixed_qkv, a, b, A_log, dt_bias, state, out, indices
+    fused = conv_state, conv_weight, conv_bias, z, norm_weight, workspace
+    prefetch = prefetch_state and not torch.compiler.is_compiling()
+    launcher(_Call(*tensors, *fused, float(scale), float(norm_eps), gate, first_slot, prefetch))
     return out
 
 

@@ -229,26 +229,13 @@ def fused_sigmoid_gating_delta_rule_update(
             f"got {beta}, {threshold}, {inplace_final_state} and {is_kda}"
         )
     out = q.new_empty(v.shape)
-    call = _Call(
-        A_log=A_log,
-        a=a,
-        b=b,
-        dt_bias=dt_bias,
-        q=q,
-        k=k,
-        v=v,
-        scale=float(max(k.shape[-1], 1) ** -0.5 if scale is None else scale),
-        state=initial_state,
-        out=out,
-        table=ssm_state_indices,
-        # The table stands in for what is absent, unread, so that all modes share one compile.
-        starts=ssm_state_indices if cu_seqlens is None else cu_seqlens,
-        ragged=cu_seqlens is not None,
-        accepted=ssm_state_indices if num_accepted_tokens is None else num_accepted_tokens,
-        has_accepted=num_accepted_tokens is not None,
-        l2_norm=use_qk_l2norm_in_kernel,
-        beta_scale=float(beta_scale),
-        first_slot=first_slot,
+    tensors = A_log, a, b, dt_bias, q, k, v, initial_state, out, ssm_state_indices
+    # The table stands in for what is absent, unread, so that all modes share one compile.
+    starts = ssm_state_indices if cu_seqlens is None else cu_seqlens
+    accepted = ssm_state_indices if num_accepted_tokens is None else num_accepted_tokens
+    floats = float(max(k.shape[-1], 1) ** -0.5 if scale is None else scale), float(beta_scale)
+    given = cu_seqlens is not None, num_accepted_tokens is not None
+    launcher(
+        _Call(*tensors, starts, accepted, *floats, *given, use_qk_l2norm_in_kernel, first_slot)
     )
-    launcher(call)
     return out, initial_state
