@@ -43,5 +43,6 @@ def test_the_example_of_a_tuning_table_opens():
     assert len(tuning.decode(text.encode())) == 1
 
 
-def test_ci_ends_with_the_readmes_test_command():
-    assert f"\n{(ROOT / '.ci/run').read_text().splitlines()[-1]}\n" in PAGES[0].read_text()
+def test_ci_runs_the_readmes_test_command():
+    (command,) = re.findall(r"^python3 .*pytest.*\n", PAGES[0].read_text(), re.M)
+    assert f" {command}" in (ROOT / ".ci/run").read_text()

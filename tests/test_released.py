@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import math
+import shutil
 import subprocess
 import sys
 
@@ -60,6 +61,7 @@ def test_its_patch_is_understood_replaced_and_undone(released, make_env, mode, o
     before, apply = env.snapshot(), ("apply", "--mode", mode, *options)
 
     env.cli(*apply, root=released)
+    shutil.copytree(env.site, patched := env.folder / "patched", symlinks=True)
     found, then = env.status(), json.loads(env.cli("status", "--json", root=released))
     assert "Another build" in found.pop("notes")[0] and then.pop("notes") and found == then
     assert (found["state"], found["mode"]) == ("patched", mode)
@@ -68,7 +70,8 @@ def test_its_patch_is_understood_replaced_and_undone(released, make_env, mode, o
     env.cli("revert")
     assert env.snapshot() == before
 
-    env.cli(*apply, root=released)
+    shutil.rmtree(env.site)
+    patched.rename(env.site)
     for each in (env, fresh):
         each.cli(*apply)
     assert env.snapshot() == fresh.snapshot()

@@ -4,7 +4,7 @@ import ast
 import functools
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..hosts.table import HostCode
 
@@ -72,6 +72,9 @@ class Module:
     def __init__(self, source: bytes):
         self.bindings: dict[str, list[ast.stmt]] = defaultdict(list)
         self.functions: list[Function] = []  # methods too
+        # Most of a module's fingerprints cover the same statements.
+        self._canonical = functools.cache(_canonical)
+        self._globals = functools.cache(_global_names)
         for top in ast.parse(source).body:
             for statement in _single_imports(top):
                 for name in set(_bound_names(statement)):
@@ -81,7 +84,7 @@ class Module:
 
     @functools.cached_property
     def _uses(self) -> dict[Function, set[str]]:
-        return {f: _global_names(f) | _own_attributes(f) for f in self.functions}
+        return {f: self._globals(f) | _own_attributes(f) for f in self.functions}
 
     def find(self, code: HostCode) -> list[Function]:
         if code.kind == "callers":
@@ -92,15 +95,19 @@ class Module:
         """Covers the code and, transitively, each module-level name that it uses."""
         functions = self.find(code)
         reached = {code.name, *(f.name for f in functions)}
-        reached = reached.union(*map(_global_names, functions))
+        reached = reached.union(*map(self._globals, functions))
         pending = list(reached)
         while pending:
             for statement in self.bindings[pending.pop()]:
-                new = _global_names(statement) - reached
+                new = self._globals(statement) - reached
                 reached |= new
                 pending += new
-        covered = [functions, *(self.bindings[name] for name in sorted(reached))]
-        return hashlib.sha256(repr(_canonical(covered)).encode()).hexdigest()[:16]
+        covered: list[Sequence[ast.stmt]] = [
+            functions,
+            *(self.bindings[name] for name in sorted(reached)),
+        ]
+        canonical = [list(map(self._canonical, statements)) for statements in covered]
+        return hashlib.sha256(repr(canonical).encode()).hexdigest()[:16]
 
 
 def parameters(function: Function) -> tuple[str, ...]:

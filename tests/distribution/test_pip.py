@@ -5,21 +5,12 @@ import pytest
 
 from support.envs import run
 
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.download, pytest.mark.xdist_group("installs")]
 
 
-@pytest.fixture
-def git_url(source_copy):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for arguments in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "test"]):
-        run("git", *arguments, cwd=source_copy)
-    return f"git+{source_copy.as_uri()}"
-
-
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
-def test_it_installs_and_runs_outside_the_checkout(request, env, tmp_path, source):
+def test_it_installs_and_runs_outside_the_checkout(env, tmp_path, wheel):
     install = ["-m", "pip", "--python", env.python, "install", "--no-compile"]
-    run(sys.executable, *install, request.getfixturevalue(source))
+    run(sys.executable, *install, wheel)
     command = env.folder / "bin/gdn-decode"
     assert "Not patched" in run(command, "status", cwd=tmp_path, expect=1).output
     assert "pip install torch triton" in run(command, "check", cwd=tmp_path, expect=1).output

@@ -11,7 +11,7 @@ from support.envs import ROOT, Env, run, serve, snapshot
 
 pytestmark = [
     pytest.mark.download,
-    pytest.mark.xdist_group("real vLLM"),
+    pytest.mark.xdist_group("installs"),
     pytest.mark.skipif(sys.version_info < (3, 11), reason="vLLM 0.35 needs Python 3.11"),
 ]
 
@@ -35,39 +35,22 @@ def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env):
     before, top_level = snapshot(real.package), sorted(real.site.glob("[!_]*"))
     stock = make_env().serve()  # the same layer and kernel, without the import of all of vLLM
     assert not stock["ours"]
-    for mode in ("file", "plugin"):
-        real.cli("apply", "--mode", mode)
+    # Each start takes half a minute, so the first also tries what half reads refuse.
+    for mode, *options in (("file", "--half-reads"), ("plugin",)):
+        real.cli("apply", "--mode", mode, *options)
         assert snapshot(twin.package) == before
-        served = serve(real.python, VLLM.rows[-1], "spawn")
+        served = serve(real.python, VLLM.rows[-1], *(["streaming"] if options else []))
         assert served["ours"] and served["backend"]
         assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
         (line,) = served["log"]
         assert f"({mode} mode) replaced: packed decode" in line
+        if options:
+            refused, *others = served["streaming"]
+            assert re.match("VLLMValidationError.*GDN_DECODE_HALF_READS=0", refused)
+            assert others == ["served", "served"]
     real.cli("revert")
     assert snapshot(real.package) == before and sorted(real.site.glob("[!_]*")) == top_level
     assert not real.private.exists()
-
-
-def test_half_reads_refuse_streaming_input_only_where_they_run(real):
-    program = """
-from types import SimpleNamespace as Of
-from vllm.v1.engine.async_llm import AsyncLLM
-
-qwen = Of(linear_num_value_heads=32)
-for replay, model in ((True, qwen), (True, Of()), (False, qwen)):
-    config = Of(is_mm_encoder_only=False, cache_config=Of(use_replayssm=replay))
-    engine = Of(vllm_config=config, model_config=Of(is_diffusion=False, hf_text_config=model))
-    try:
-        AsyncLLM._validate_resumable_request(engine)
-        print("answer: served")
-    except Exception as error:
-        print("answer:", type(error).__name__, error)
-"""
-    real.cli("apply", "--half-reads")
-    refused, *others = re.findall("^answer: (.*)", run(real.python, "-c", program).stdout, re.M)
-    real.cli("revert")
-    assert refused.startswith("VLLMValidationError") and "GDN_DECODE_HALF_READS=0" in refused
-    assert others == ["served", "served"]
 
 
 def test_the_documented_dockerfile_line_works_without_a_gpu(real):

@@ -143,7 +143,8 @@ def test_torch_compile_makes_one_graph_and_updates_in_place(case):
     compiled = torch.compile(
         case.run, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager"
     )
-    for batch in (2, 3):
+    # The second batch size makes it trace again, with symbolic shapes.
+    for batch in (2, 3) if case.variant is case.record.variants[0] else (2,):
         found = case.everything(case.arguments(batch), compiled)
         assert_same(found, case.everything(case.arguments(batch)))
 

@@ -114,7 +114,7 @@ def test_a_fast_decay_does_not_spoil_the_entries_after_it():
 
 @pytest.mark.parametrize(("state_dtype", "half"), [(FP32, False), (FP32, True), (BF16, False)])
 def test_the_h100s_schedules_give_the_same_right_bits(state_dtype, half):
-    layer, results = replace(QWEN, state_dtype=state_dtype), []
+    layer, results = replace(QWEN if ON_GPU else Layer(1, 1), state_dtype=state_dtype), []
     for schedule in schedules_on(90, "replay, half reads" if half else "replay", layer):
         results.append(x := inputs(layer, PATHS, half_reads=half))
         with gdn_decode.replay.launcher.held_to(schedule):

@@ -1,6 +1,7 @@
 """Each file operation of each command fails in turn, as by a kill and as on a full disk."""
 
 import contextlib
+import dataclasses
 import errno
 import functools
 import itertools
@@ -12,6 +13,7 @@ import pytest
 from gdn_patch.errors import PatchError
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import apply, locate, private, revert, status
+from support.envs import parsing_once
 
 pytestmark = pytest.mark.download
 
@@ -62,10 +64,19 @@ def installed_fault():
 def test_the_next_run_finishes_the_job(env, tmp_path, monkeypatch, kind, start, goal):
     env.fla.symlink_to(env.fla.rename(tmp_path / "cached.py"))
     environment = locate.probe(VLLM, str(env.python))
-    compatibility = apply.check_compatibility(environment.require_host())
-    # Fewer and shorter files, and no parsing, keep thousands of runs quick.
-    for module in VLLM.attached_modules(env.row):
-        VLLM.source_path(env.package, module).write_text("stock = 1\n")
+    installed = environment.require_host()
+    with parsing_once():
+        compatibility = apply.check_compatibility(installed)
+    # Fewer and shorter files, and no parsing or searching, keep thousands of runs quick.
+    patched = [VLLM.source_path(env.package, module) for module in VLLM.attached_modules(env.row)]
+    for path in patched:
+        path.write_text("stock = 1\n")
+    kept = {env.package / "__init__.py", *patched, *(up for path in patched for up in path.parents)}
+    for path in sorted(set(env.package.rglob("*")) - kept, reverse=True):
+        path.rmdir() if path.is_dir() else path.unlink()
+    environment = dataclasses.replace(environment, path=[str(env.site)])
+    monkeypatch.setattr(locate.Environment, "find_host", lambda _: installed)
+    monkeypatch.setattr(status.figures, "notes", lambda *_: [])
     code = dict.fromkeys(["__init__.py", "gdn_patch/a.py", "gdn_patch/hosts/b.py"], b"new = 1\n")
     monkeypatch.setattr(private, "code_to_install", lambda _: dict(code))
     for module in (apply, status):

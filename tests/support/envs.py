@@ -24,6 +24,14 @@ from scripts.host_sources import fetch
 ROOT = Path(__file__).parents[2]
 NO_GPU = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 NO_TUNING = str(ROOT / "tests/support/no_tuning.json")
+SPAWN = """
+import multiprocessing, sys
+code = f"import json, worker; worker.main(json.loads({sys.argv[1]!r}))"
+child = multiprocessing.get_context("spawn").Process(target=exec, args=(code, {}))
+child.start()
+child.join()
+sys.exit(child.exitcode)
+"""
 PLUGIN_LOADERS = {
     "vllm": ["vllm/envs.py", "vllm/plugins/__init__.py"],
     "sglang": [
@@ -57,14 +65,22 @@ def run(*command, expect=0, cwd=None, **variables):
     return done
 
 
-_parse_once = functools.cache(fingerprint.Module)
+@functools.cache
+def _parse_once(source, parse=fingerprint.Module):
+    module = parse(source)
+    module.fingerprint = functools.cache(module.fingerprint)
+    return module
+
+
+def parsing_once():
+    return mock.patch.object(fingerprint, "Module", _parse_once)
 
 
 def run_cli_here(*arguments, expect=0, **variables):
     """`run` for our command line, without the second that a start and the parsing take."""
     with (
         mock.patch.dict(os.environ, neutral_environ() | variables, clear=True),
-        mock.patch.object(fingerprint, "Module", _parse_once),
+        parsing_once(),
     ):
         done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert done.exit_code == expect, done.output
@@ -73,15 +89,18 @@ def run_cli_here(*arguments, expect=0, **variables):
 
 def snapshot(folder):
     """Every entry, with its permissions and its bytes or target. Bytecode is a cache: left out."""
-    return {
-        path.relative_to(folder).as_posix(): (
-            path.readlink()
-            if path.is_symlink()
-            else (path.stat().st_mode, path.is_file() and path.read_bytes())
-        )
-        for path in folder.rglob("*")
-        if "__pycache__" not in path.parts
-    }
+    found, start = {}, len(str(folder)) + 1
+    pending = [folder]
+    while pending:
+        for entry in list(os.scandir(pending.pop())):
+            if entry.is_symlink():
+                found[entry.path[start:]] = Path(entry).readlink()
+            elif entry.is_file():
+                found[entry.path[start:]] = entry.stat().st_mode, Path(entry).read_bytes()
+            elif entry.name != "__pycache__":
+                found[entry.path[start:]] = entry.stat().st_mode, False
+                pending.append(entry)
+    return found
 
 
 def edit(path, old, new):
@@ -165,9 +184,9 @@ def fork_server():
 
 
 def serve(python, row, *actions):
-    """`Env.serve` for a full vLLM: with its own Python and torch, and no stubs."""
+    """`Env.serve` for a full vLLM: in a spawned child of its own Python, and with no stubs."""
     job = json.dumps({"modules": dict(row.modules), "actions": actions})
-    return read_report(run(python, ROOT / "tests/support/worker.py", job, **NO_GPU).output)
+    return read_report(run(python, "-c", SPAWN, job, cwd=ROOT / "tests/support", **NO_GPU).output)
 
 
 def read_report(output):

@@ -4,7 +4,6 @@ import importlib
 import inspect
 import json
 import logging
-import multiprocessing
 import sys
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -138,14 +137,26 @@ def run(module, actions):
     return torch.cat([t.flatten().float() for t in (*results, *cache)]).tolist()
 
 
+def ask_for_streaming_input():
+    """Of three engines: Qwen with replay, another model with it, and Qwen without."""
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    qwen, other = SimpleNamespace(linear_num_value_heads=32), SimpleNamespace()
+    for replay, model in ((True, qwen), (True, other), (False, qwen)):
+        cache = SimpleNamespace(use_replayssm=replay)
+        engine = SimpleNamespace(
+            vllm_config=SimpleNamespace(is_mm_encoder_only=False, cache_config=cache),
+            model_config=SimpleNamespace(is_diffusion=False, hf_text_config=model),
+        )
+        try:
+            AsyncLLM._validate_resumable_request(engine)
+            yield "served"
+        except Exception as error:
+            yield f"{type(error).__name__}: {error}"
+
+
 def main(job):
     fla, actions = job["modules"]["fla"], job["actions"]
-    if "spawn" in actions:
-        job["actions"].remove("spawn")
-        child = multiprocessing.get_context("spawn").Process(target=main, args=(job,))
-        child.start()
-        child.join()
-        sys.exit(child.exitcode)
     if "stub" in actions:
         import stubs
 
@@ -183,8 +194,6 @@ def main(job):
         "backend": "gdn_patch" in backend.packed.__module__,
         "imported": [name for name in ("typer", "kernels") if name in sys.modules],
     }
+    if "streaming" in actions:
+        report["streaming"] = list(ask_for_streaming_input())
     print(json.dumps(report))
-
-
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))

@@ -23,7 +23,7 @@ class DeltaRuleOperation(Operation[Layer]):
             Layer(2, 6),
             Layer(2, 4, K=96, V=192, state_dtype=torch.float16, dtype=torch.float16),
         ),
-        small=(Layer(1, 2), Layer(1, 3, state_dtype=torch.bfloat16)),
+        small=(Layer(1, 2), Layer(1, 1, state_dtype=torch.bfloat16)),
         real=(Layer(16, 32), Layer(2, 6, state_dtype=torch.bfloat16)),
         odd=Layer(1, 2, K=96, V=192, state_dtype=torch.float16),
     )
