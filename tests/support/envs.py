@@ -26,7 +26,7 @@ NO_GPU = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 NO_TUNING = str(ROOT / "tests/support/no_tuning.json")
 SPAWN = """
 import multiprocessing, sys
-code = f"import json, worker; worker.main(json.loads({sys.argv[1]!r}))"
+code = f"import gc; gc.disable(); import json, worker; worker.main(json.loads({sys.argv[1]!r}))"
 child = multiprocessing.get_context("spawn").Process(target=exec, args=(code, {}))
 child.start()
 child.join()

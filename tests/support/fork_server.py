@@ -30,11 +30,11 @@ def work(worker, job, borrowed):
 
 
 def main(borrowed):
+    gc.disable()  # it would slow the imports, and each fork would walk, and so copy, all of torch
     sys.path.append(borrowed)
     import torch._dynamo  # noqa: F401 (or each fork would import it again)
     import worker
 
-    gc.freeze()  # or each fork would walk, and so copy, all of torch
     for line in sys.stdin:
         if not os.fork():
             os._exit(work(worker, json.loads(line), borrowed))
