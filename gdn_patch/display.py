@@ -105,9 +105,9 @@ def checked(results: Sequence["Result"], machine: dict[str, str]) -> None:
         outcome = result.outcome
         errors = [f"{x:.1e}" for error in outcome.errors for x in error]
         errors += [""] * (4 - len(errors))
-        verdict, style = ("ok", "") if outcome.passed else ("FAIL", "red")
+        word, style = ("ok", "") if outcome.passed else ("FAIL", "red")
         table.add_row(
-            result.kernel, str(result.layer), str(result.batch), *errors, verdict, style=style
+            result.kernel, str(result.layer), str(result.batch), *errors, word, style=style
         )
     _out.print(table)
     if failed := sum(not result.outcome.passed for result in results):
