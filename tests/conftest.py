@@ -26,6 +26,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """One worker writes 9 GB of vLLM, which stalls every fsync. Meanwhile the other compiles."""
+    first = ["test_real_vllm", "test_pip", "test_targets"]
+    order = {name: place - len(first) for place, name in enumerate(first)}
+    items.sort(key=lambda item: order.get(item.path.stem, 0))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -29,7 +29,7 @@ def pretend_to_have(gpu: Gpu) -> None:
     target = GPUTarget(gpu.backend, gpu.arch, gpu.warp_size)
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: 0,
+            get_current_device=lambda: target,  # Triton keeps its kernels by device
             get_current_stream=lambda _: 0,
             get_current_target=lambda: target,
         )

@@ -12,6 +12,19 @@ from support.records import VARIANTS
 WON_WITH_A_SPILL = "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,"
 
 
+pytestmark = pytest.mark.xdist_group("compiler")
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    """A process in which Triton's interpreter is off."""
+    environ = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": f"{our_path()}:{ROOT}/tests"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-m", "support.compile_for"]
+    with subprocess.Popen(command, env=environ, **pipes) as process:
+        yield process
+
+
 @pytest.mark.parametrize(
     ("target", "kinds"),
     [
@@ -20,13 +33,11 @@ WON_WITH_A_SPILL = "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,
         ("hip gfx942", "real odd"),
     ],
 )
-def test_every_schedule_compiles_to_sound_code(target, kinds):
-    environ = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": f"{our_path()}:{ROOT}/tests"}
-    command = [sys.executable, "-m", "support.compile_for", *target.split(), *kinds.split()]
-    lines = subprocess.check_output(command, env=environ, text=True).splitlines()
-    kernels = list(map(json.loads, lines))
+def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
+    print(target, kinds, file=compiler.stdin, flush=True)
+    kernels = json.loads(compiler.stdout.readline())
     assert kinds == "odd" or {kernel["variant"] for kernel in kernels} == VARIANTS.keys()
-    assert kernels
+    assert kernels and all(target.split()[1] in kernel["built_for"] for kernel in kernels)
     for kernel in kernels:
         assert kernel["wide_loads"] and kernel["waits"], kernel
         allowed = 32 if target == "cuda 90" and kernel["name"].startswith(WON_WITH_A_SPILL) else 0

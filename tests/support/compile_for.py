@@ -1,5 +1,6 @@
-"""Compile all schedules for a GPU that is not here: compile_for.py BACKEND ARCH real|odd..."""
+"""Compiles all schedules for absent GPUs. Answers each line of stdin with one of JSON."""
 
+import functools
 import itertools
 import json
 import re
@@ -14,6 +15,7 @@ from gdn_patch.measure.compile_ahead import compile_variant, pretend_to_have
 from support.records import RECORDS
 
 
+@functools.cache
 def spilled_bytes(kernel):
     if "amdgcn" in kernel.asm:
         return 4 * int(re.search(r"vgpr_spill_count:\s+(\d+)", kernel.asm["amdgcn"])[1])
@@ -31,6 +33,7 @@ def facts(kernel, launch):
     early = before_wait if wait else ""
     return {
         "name": f"{kernel.name} {launch.schedule}",
+        "built_for": re.search(r"\.(amdgcn_)?target .*", code)[0],
         "spilled": 0 if "maxnreg" in options else spilled_bytes(kernel),
         "wide_loads": bool(re.search(r"ld\.global\S*\.v4|load_dwordx4", code)),
         "waits": bool(wait) == ("launch_pdl" in options),
@@ -39,7 +42,7 @@ def facts(kernel, launch):
     }
 
 
-def main(backend, arch, *kinds):
+def compile_all(backend, arch, *kinds):
     gpu = Gpu(backend, int(arch) if arch.isdigit() else arch, 64 if backend == "hip" else 32)
     pretend_to_have(gpu)
     for record, kind in itertools.product(RECORDS, kinds):
@@ -48,8 +51,9 @@ def main(backend, arch, *kinds):
                 promised = record.arguments(variant, layer, 1, "cpu").get("prefetch_state", False)
                 about = {"variant": variant.name, "layer": str(layer), "kind": kind}
                 for launch, kernel in compile_variant(record, variant, layer, gpu):
-                    print(json.dumps(facts(kernel, launch) | about | {"promised": promised}))
+                    yield facts(kernel, launch) | about | {"promised": promised}
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for line in sys.stdin:
+        print(json.dumps(list(compile_all(*line.split()))), flush=True)

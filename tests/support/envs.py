@@ -77,10 +77,11 @@ def parsing_once():
 
 
 def run_cli_here(*arguments, expect=0, **variables):
-    """`run` for our command line, without the second that a start and the parsing take."""
+    """`run` for our command line, without the time that a start, the parsing and the disk take."""
     with (
         mock.patch.dict(os.environ, neutral_environ() | variables, clear=True),
         parsing_once(),
+        mock.patch.object(os, "fsync", lambda _: None),
     ):
         done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert done.exit_code == expect, done.output
