@@ -1,6 +1,5 @@
 """What holds for every variant of every operation. docs/kernels.md states it."""
 
-import os
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ import triton
 
 from gdn_patch.measure.accuracy import error_limit
 from gdn_patch.measure.record import Rows
-from support.envs import ROOT, our_path
+from support.envs import environ_without_interpreter
 from support.numerics import DEVICE, ON_GPU, cloned, same_bits, shifted
 from support.records import VARIANTS
 
@@ -163,8 +162,7 @@ for name, (record, variant) in VARIANTS.items():
         found.append([*record.results(x, function(**x)), *x.values()])
     assert all(same_bits(*pair) for pair in zip(*found) if torch.is_tensor(pair[0])), name
 """
-    environ = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": f"{our_path()}:{ROOT}/tests"}
-    subprocess.run([sys.executable, "-c", program], env=environ, check=True)
+    subprocess.run([sys.executable, "-c", program], env=environ_without_interpreter(), check=True)
 
 
 @pytest.mark.gpu

@@ -1,27 +1,23 @@
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
-from support.envs import ROOT, our_path
+from support.envs import environ_without_interpreter
 from support.records import VARIANTS
 
 # Its tile fits, but ptxas spills a few words to stay at 168 registers. Even so, it was the fastest.
 WON_WITH_A_SPILL = "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,"
-
 
 pytestmark = pytest.mark.xdist_group("compiler")
 
 
 @pytest.fixture(scope="module")
 def compiler():
-    """A process in which Triton's interpreter is off."""
-    environ = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": f"{our_path()}:{ROOT}/tests"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, "-m", "support.compile_for"]
-    with subprocess.Popen(command, env=environ, **pipes) as process:
+    with subprocess.Popen(command, env=environ_without_interpreter(), **pipes) as process:
         yield process
 
 

@@ -47,6 +47,10 @@ def our_path():
     )
 
 
+def environ_without_interpreter():
+    return {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": f"{our_path()}:{ROOT}/tests"}
+
+
 def neutral_environ():
     ours = ("VLLM_", "SGLANG_", "GDN_DECODE_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
