@@ -22,6 +22,7 @@ def patch(host: str = "vllm", *, force: bool = False, half_reads: bool = False) 
 
 def unpatch() -> None:
     """Give this process the host's own functions back, whichever way it was patched."""
-    from .server import rebind
+    from .server import fallback, rebind
 
     rebind.restore_all()
+    fallback.forget()

@@ -3,23 +3,22 @@
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from . import __version__, display
+from . import __version__, display, handover
 from .errors import PatchError
 from .hosts import host_named
 from .install import apply as applying
 from .install import locate
 from .install import revert as reverting
 from .install import status as inspecting
-from .measure import machine, ops
+from .measure import ops
 
 app = typer.Typer(
     help="Faster Gated DeltaNet decoding for vLLM and SGLang. Start with `check`, then `apply`.",
@@ -46,7 +45,9 @@ class StateDtype(str, Enum):
 HostOption = Annotated[str, typer.Option(help="The server: vllm or sglang.")]
 PythonOption = Annotated[
     str | None,
-    typer.Option(metavar="PATH", help="The Python that runs the server, if it is not this one."),
+    typer.Option(
+        metavar="PATH", help="The server's Python, if it is neither this nor the activated one."
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 ModelArgument = Annotated[
@@ -65,11 +66,8 @@ StateOption = Annotated[list[StateDtype] | None, typer.Option(help="State dtype;
 def _plain_errors(exit_code: int = 1) -> Iterator[None]:
     try:
         yield
-    except PatchError as error:
-        display.error(str(error))
-        raise typer.Exit(exit_code) from None
-    except OSError as error:
-        display.error(f"{error}. Check that path and its permissions, then run this again.")
+    except (PatchError, OSError) as error:
+        display.failure(error)
         raise typer.Exit(exit_code) from None
 
 
@@ -98,14 +96,14 @@ def apply(
 ) -> None:
     """Put the kernels into an installed vLLM or SGLang."""
     with _plain_errors():
-        environment = locate.probe(host_named(host), python)
+        environment = locate.servers(host_named(host), python)
         applied = applying.apply(
             environment, mode.value, force=force, dry_run=dry_run, half_reads=half_reads
         )
+    row = applied.compatibility.row
+    applied.notes.extend(inspecting.detours(applied.compatibility.installed, row, os.environ))
     display.applied(applied, mode.value, dry_run)
-    for obstacle in inspecting.obstacles(
-        environment, applied.compatibility.row, mode.value, os.environ
-    ):
+    for obstacle in inspecting.obstacles(environment, row, mode.value, os.environ):
         display.say(f"In the way: {obstacle}", "yellow")
 
 
@@ -113,7 +111,7 @@ def apply(
 def revert(host: HostOption = "vllm", python: PythonOption = None) -> None:
     """Take the kernels out again, and remove all that `apply` left."""
     with _plain_errors():
-        report = reverting.revert(locate.probe(host_named(host), python))
+        report = reverting.revert(locate.servers(host_named(host), python))
     display.say("\n".join(report))
 
 
@@ -126,7 +124,7 @@ def status(
     Exit code: 0 patched, 1 stock, 3 removed by an upgrade, 4 broken, 5 blocked, 6 no host.
     """
     with _plain_errors(inspecting.State.NO_HOST):
-        environment = locate.probe(host_named(host), python)
+        environment = locate.servers(host_named(host), python)
     with _plain_errors(inspecting.State.BROKEN):
         found = inspecting.status(environment, os.environ)
     if as_json:
@@ -138,26 +136,21 @@ def status(
     raise typer.Exit(found.state.value)
 
 
-@app.command()
-def check() -> None:
-    """Run the kernels against the reference, on this machine's GPU or without one."""
+def _in_servers_python(command: str, host: str, python: str | None, /, **options: Any) -> None:
     with _plain_errors():
-        if (device := machine.prepare()) == "cpu":
-            machine.require_working_interpreter()
-        from .measure.check import cases
+        servers = locate.servers(host_named(host), python).python
+        if exit_code := handover.run(servers, command, options):
+            raise typer.Exit(exit_code)
 
-        results = [case() for case in display.progress(cases(ops.records(), device), "Checking")]
-    display.checked(results, machine.describe(device))
-    raise typer.Exit(0 if all(result.outcome.passed for result in results) else 1)
+
+@app.command()
+def check(host: HostOption = "vllm", python: PythonOption = None) -> None:
+    """Run the kernels against the reference, on this machine's GPU or without one."""
+    _in_servers_python("check", host, python)
 
 
 def _values(chosen: Sequence[Enum] | None) -> list[str]:
     return [member.value for member in chosen or []]
-
-
-def _require_gpu(command: str) -> None:
-    if machine.prepare() != "cuda":
-        raise PatchError(f"`{command}` needs a GPU, and torch sees none. `check` runs without one.")
 
 
 @app.command()
@@ -174,36 +167,13 @@ def bench(
         typer.Option(metavar="DIR", help="Also time the packed kernel of the vLLM in this folder."),
     ] = None,
     as_json: JsonOption = False,
+    python: PythonOption = None,
 ) -> None:
     """Time the kernels beside the installed host's, by default for all of Qwen's shapes."""
-    with _plain_errors(), contextlib.redirect_stdout(sys.stderr):  # vLLM logs to stdout
-        machine.prepare()
-        from .measure import bench as timed
-        from .measure.model import Choice
-        from .measure.peers import installed_stock
-
-        choice = Choice(server := host_named(host), model, tp, heads or [], _values(state))
-        operations = ops.records(_values(kernel))
-        layers = {operation: operation.benchmark_layers(choice) for operation in operations}
-        _require_gpu("bench")
-        stock = installed_stock(server, beside)
-        with display.waiting("Compiling"):
-            timed.compile_ahead(layers)
-        todo = timed.cells(layers, batch or [], stock)
-        report = {
-            "format": timed.FORMAT,
-            "machine": machine.describe("cuda"),
-            "stock": stock.name if stock else None,
-            "other": stock.other_name if stock else None,
-            "cells": [cell() for cell in display.progress(todo, "Timing")],
-            "python_us": {
-                operation.name: timed.python_time(operation, stock) for operation in layers
-            },
-        }
-    if as_json:
-        print(json.dumps(report))
-    else:
-        display.benched(report, server.title)
+    choice = {"model": model, "tp": tp, "heads": heads or [], "states": _values(state)}
+    options = {"host": host, "kernels": _values(kernel), "choice": choice, "as_json": as_json}
+    more = {"batches": batch or [], "beside": beside and str(beside)}
+    _in_servers_python("bench", host, python, **options, **more)
 
 
 @app.command()
@@ -215,42 +185,12 @@ def tune(
     heads: HeadsOption = None,
     state: StateOption = None,
     as_json: JsonOption = False,
+    python: PythonOption = None,
 ) -> None:
     """Find this GPU's fastest schedules for a model, and store them for the server."""
-    with _plain_errors(), contextlib.redirect_stdout(sys.stderr):
-        if not (model or heads):
-            raise PatchError("Name a model, as in `tune Qwen/Qwen3.5-4B`, or give --heads 16,32.")
-        machine.prepare()
-        from gdn_decode import tuning
-
-        from .measure.model import Choice
-        from .measure.peers import installed_stock
-        from .tune import search, store
-
-        choice = Choice(server := host_named(host), model, tp, heads or [], _values(state))
-        operations = ops.records(_values(kernel))
-        layers = {operation: operation.chosen_layers(choice) for operation in operations}
-        _require_gpu("tune")
-        if moved := store.save({}):  # now, so that a folder that is not writable costs no time
-            display.say(f"The earlier table was damaged. It is kept as {moved}.", "yellow")
-        stock = installed_stock(server)
-        try:
-            with search.searches(layers, stock) as todo:
-                results = [asdict(run()) for run in display.progress(todo, "Tuning")]
-        except KeyboardInterrupt:
-            display.error(f"Interrupted. {tuning.path()} has the kernels that were finished.")
-            raise typer.Exit(130) from None
-    report = {
-        "format": search.FORMAT,
-        "machine": machine.describe("cuda"),
-        "stock": stock.name if stock else None,
-        "table": str(tuning.path()),
-        "results": results,
-    }
-    if as_json:
-        print(json.dumps(report))
-    else:
-        display.tuned(report, server.title)
+    choice = {"model": model, "tp": tp, "heads": heads or [], "states": _values(state)}
+    options = {"host": host, "kernels": _values(kernel), "choice": choice, "as_json": as_json}
+    _in_servers_python("tune", host, python, **options)
 
 
 def _print_version(wanted: bool) -> None:

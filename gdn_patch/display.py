@@ -43,6 +43,11 @@ def error(text: str) -> None:
     _err.print(f"Error: {text}", style="red", soft_wrap=True)
 
 
+def failure(cause: Exception) -> None:
+    advice = ". Check that path and its permissions, then run this again."
+    error(f"{cause}{advice if isinstance(cause, OSError) else ''}")
+
+
 def progress(work: Sequence[T], label: str) -> Iterable[T]:
     return track(work, label, console=_err, transient=_err.is_terminal)
 
@@ -63,6 +68,8 @@ def applied(result: Applied, mode: str, dry_run: bool) -> None:
     verb = "Already patched:" if not result.changes else "Would patch" if dry_run else "Patched"
     say(f"{verb} {installed} at {installed.package}, in {mode} mode", "bold")
     _replacements(result.compatibility.accepted, result.compatibility.refused)
+    for note in result.notes:
+        say(note, "yellow")
     if dry_run:
         for change in result.changes:
             say(f"Would {'remove' if isinstance(change, Remove) else 'write'} {change.path}", "dim")

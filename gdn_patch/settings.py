@@ -4,12 +4,14 @@ from collections.abc import Mapping
 
 DISABLE = "GDN_DECODE_DISABLE"
 HALF_READS = "GDN_DECODE_HALF_READS"
+STRICT = "GDN_DECODE_STRICT"
 
 # docs/patcher.md has this table.
 EFFECTS = {
     f"{DISABLE}=1": "starts a patched server as stock",
     f"{HALF_READS}=0|1": "overrides `apply --half-reads`",
     "GDN_DECODE_TUNING=FILE": "names the tuning table",  # read by gdn_decode.tuning
+    f"{STRICT}=1": "makes `status` fail if that table is missing or damaged",
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from . import __version__, settings
 from .errors import PatchError
 from .hosts import host_named
-from .install import guard, locate, private
+from .install import file_mode, guard, locate, private
 from .install.compatibility import Compatibility, check_compatibility
 from .server import rebind
 from .server.seam import Loaded, Seam
@@ -84,6 +84,7 @@ def _applied_patch(host_name: str, folder: Path) -> Patch | None:
         return None
     record = private.verify(folder)
     installed = locate.this_process(host_named(host_name)).require_host()
+    file_mode.require_blocks(installed, record)  # one block may guard what another turns on
     half_reads = settings.half_reads(os.environ, record.half_reads)
     compatibility = check_compatibility(
         installed, forced_code=record.forced_code, half_reads=half_reads

@@ -21,9 +21,28 @@ VARIANT = "build/torch-universal"
 # All that a download needs to run `apply_kernel.py` or `pip install .`, and the card's links.
 # No .gitignore: the Hub would apply it, and drop build/.
 COPIED = (
-    *("apply_kernel.py", "build.toml", "pyproject.toml", "LICENSE"),
+    *("apply_kernel.py", "build.toml", "flake.nix", "pyproject.toml", "LICENSE"),
     *("gdn_patch", "torch-ext", "benchmarks", "docs"),
 )
+
+# kernel-builder's builds have such a module too.
+FORWARDER = '''\
+"""For the releases of `kernels` that look for the package one folder down."""
+
+import hashlib
+import importlib.util
+import sys
+from pathlib import Path
+
+_path = Path(__file__).absolute().parents[1] / "__init__.py"
+_name = f"_gdn_decode_{hashlib.sha256(bytes(_path)).hexdigest()[:12]}"
+if _name not in sys.modules:
+    _spec = importlib.util.spec_from_file_location(_name, _path)
+    sys.modules[_name] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules[_name])
+__all__ = sys.modules[_name].__all__
+globals().update(item for item in vars(sys.modules[_name]).items() if item[0][0] != "_")
+'''
 
 
 def copy(source: Path, target: Path) -> None:
@@ -45,6 +64,8 @@ def stage(folder: Path) -> None:
 
     variant = folder / VARIANT
     copy(ROOT / "torch-ext" / package, variant)
+    (variant / package).mkdir()
+    (variant / package / "__init__.py").write_text(FORWARDER)
     hashes = {
         path.relative_to(variant).as_posix(): base64.b64encode(
             hashlib.sha256(path.read_bytes()).digest()

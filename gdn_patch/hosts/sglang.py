@@ -1,7 +1,9 @@
 """SGLang's table. docs/maintaining.md says how to add a release."""
 
-from .table import Host, HostCode, Plugins, Replacement, Row, StateDtype
+from .table import Host, HostCode, Plugins, Replacement, Row, StateDtype, padding_of
 from .vllm import PACKED, PACKED_PARAMETERS
+
+ROUNDS_BETA = "round_beta_to_input_dtype"  # asked for by GigaChat4; we never round it
 
 _CALLER = "sglang.srt.layers.attention.linear.kernels.gdn_triton"
 
@@ -15,7 +17,12 @@ _ROWS = tuple(
 
 PACKED_DECODE = Replacement(
     "packed decode",
-    (HostCode("fla", PACKED, parameters=PACKED_PARAMETERS), HostCode("layer", PACKED, "callers")),
+    (
+        HostCode("fla", PACKED, parameters=PACKED_PARAMETERS),
+        HostCode("layer", PACKED, "callers"),
+        padding_of("fla", PACKED),
+        HostCode("layer", "__init__", forcible=False, may_be_absent=True),  # takes ROUNDS_BETA
+    ),
 )
 
 SGLANG = Host(

@@ -1,6 +1,7 @@
 """The form of a host's table."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,13 +22,21 @@ class HostCode:
     """Code of the host that a replacement relies on, with the module-level names that it uses."""
 
     role: str
-    name: str  # a function or a method
-    kind: Literal["definition", "callers"] = "definition"
+    name: str  # a function, a method or a class
+    # "padding" is that part of the definition which decides what a slot's number means.
+    kind: Literal["definition", "callers", "padding"] = "definition"
     parameters: tuple[str, ...] | None = None  # which not even --force lets differ
     optional: tuple[str, ...] = ()  # further parameters, which only some releases have
+    forcible: bool = True
+    may_be_absent: bool = False
 
     def __str__(self) -> str:
         return f"{self.role}: {self.kind} of {self.name}"
+
+
+def padding_of(role: str, name: str) -> HostCode:
+    """Never forced: a row that the host takes for live would silently get zeros."""
+    return HostCode(role, name, "padding", forcible=False)
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,7 @@ class StateDtype:
 
     variable: str | None = None
     default: str | None = None
-    config_ignored_for: tuple[str, ...] = ()  # model types
+    config_read_for: str = ""  # a pattern in the architecture, or else in the model type
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,9 @@ class Obstacle:
     pattern: str  # of its whole value
     advice: str
     since: tuple[int, int] = (0, 0)
+
+    def is_set(self, environ: Mapping[str, str]) -> bool:
+        return bool(re.fullmatch(self.pattern, environ.get(self.variable, "")))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +91,7 @@ class Host:
     invariance_switch: str  # the variable that asks for the same bits at every batch size
     state_dtype: StateDtype
     obstacles: tuple[Obstacle, ...] = ()
+    detours: tuple[Obstacle, ...] = ()  # cost only some calls, where the layer names the variable
 
     @property
     def private_package(self) -> str:

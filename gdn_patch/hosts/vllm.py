@@ -1,6 +1,6 @@
 """vLLM's table. docs/maintaining.md says how to add a release."""
 
-from .table import Host, HostCode, Obstacle, Plugins, Replacement, Row, StateDtype
+from .table import Host, HostCode, Obstacle, Plugins, Replacement, Row, StateDtype, padding_of
 
 PACKED = "fused_recurrent_gated_delta_rule_packed_decode"
 REPLAY = "fused_recurrent_gated_delta_rule_replayssm"
@@ -11,8 +11,12 @@ NORM_AND_QUANT = "_fused_gdn_gated_rms_norm_quant"
 PLANNER = "plan_replayssm_decode"
 # Methods
 DECODE = "_forward_core_decode_non_spec"
+CORE = "_forward_core"
+REPLAY_STEP = "_replayssm_decode"
 REARRANGE = "rearrange_mixed_qkv"
 STREAMING_CHECK = "_validate_resumable_request"
+
+WORKER = "vllm.v1.worker.gpu_worker.Worker"
 
 _LAYERS = "vllm.model_executor.layers"
 _OLD_FLA = f"{_LAYERS}.fla.ops"
@@ -37,6 +41,16 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
             "runner": "vllm.v1.worker.gpu.model_runner",
             "scheduler": "vllm.v1.core.sched.scheduler",
             "frontend": "vllm.v1.engine.async_llm",
+            "config": "vllm.config.vllm",
+            "scheduler config": "vllm.config.scheduler",
+            "async scheduler": "vllm.v1.core.sched.async_scheduler",
+            "cache": "vllm.v1.core.kv_cache_manager",
+            "cache groups": "vllm.v1.core.kv_cache_coordinator",
+            "state cache": "vllm.v1.core.single_type_kv_cache_manager",
+            "blocks": "vllm.v1.core.block_pool",
+            "state copies": "vllm.v1.worker.mamba_utils",
+            "ring counts": "vllm.v1.worker.replayssm_utils",
+            "batch split": "vllm.v1.attention.backends.utils",
         }
     return Row(since, modules, first_slot)
 
@@ -70,7 +84,12 @@ _DECODE_CALLERS = HostCode("layer", DECODE, "callers")
 _CONV_UPDATE = HostCode("conv", CONV)
 
 PACKED_DECODE = Replacement(
-    "packed decode", (HostCode("fla", PACKED, parameters=PACKED_PARAMETERS), _PACKED_CALLERS)
+    "packed decode",
+    (
+        HostCode("fla", PACKED, parameters=PACKED_PARAMETERS),
+        _PACKED_CALLERS,
+        padding_of("fla", PACKED),
+    ),
 )
 # Safe because the layer runs the conv update just before, and that kernel lets no successor start
 # until all earlier ones have ended. Otherwise there is a data race, which no test run would show.
@@ -83,6 +102,8 @@ FUSED_STEP = Replacement(
         HostCode("layer", DECODE, parameters=_DECODE_PARAMETERS, optional=("virtual_engine",)),
         _DECODE_CALLERS,
         _CONV_UPDATE,
+        padding_of("layer", DECODE),
+        padding_of("conv", CONV),
     ),
     PACKED_DECODE.name,
 )
@@ -90,7 +111,9 @@ FUSED_STEP = Replacement(
 FUSED_NORM = Replacement(
     "fused norm",
     (
+        HostCode("layer", "__init__"),
         HostCode("layer", "forward_cuda"),
+        HostCode("layer", "qwen_gdn_attention_core"),
         _DECODE_CALLERS,
         HostCode("model", NORM_AND_QUANT),
         HostCode("norm", NORM),
@@ -104,6 +127,7 @@ MIXED_BATCHES = Replacement(
     (
         HostCode("tokens", TOKENS, parameters=_TOKENS_PARAMETERS, optional=("beta_scale",)),
         _TOKENS_CALLERS,
+        padding_of("tokens", TOKENS),
     ),
     PACKED_DECODE.name,
 )
@@ -117,22 +141,39 @@ QKV_IN_PLACE = Replacement(
 )
 REPLAY_DECODE = Replacement(
     "replay decode",
-    (HostCode("replay", REPLAY, parameters=_REPLAY_PARAMETERS), _REPLAY_CALLERS),
+    (
+        HostCode("replay", REPLAY, parameters=_REPLAY_PARAMETERS),
+        _REPLAY_CALLERS,
+        padding_of("replay", REPLAY),
+    ),
     PACKED_DECODE.name,
     since=(0, 35),
 )
 # All the code that decides who reads a slot between flushes. See server/vllm/half_reads.py.
+# Whole classes, as any of their methods could.
 HALF_READS = Replacement(
     "half reads",
     (
-        _REPLAY_CALLERS,
-        _DECODE_CALLERS,
+        HostCode("layer", "QwenGatedDeltaNetAttention"),
         HostCode("planner", PLANNER),
-        HostCode("metadata", "build"),
-        HostCode("model state", "prepare_attn"),
-        # A new one-token prompt that sorted ahead of a decode would turn it into a prefill.
-        HostCode("runner", "sort_batch_req_ids"),
-        HostCode("scheduler", "schedule"),
+        HostCode("planner", "get_replayssm_align_block_size"),
+        HostCode("ring counts", "initialize_replayssm_ring_trackers"),
+        HostCode("metadata", "GDNAttentionMetadataBuilder"),
+        HostCode("batch split", "split_decodes_and_prefills"),
+        HostCode("model state", "MambaHybridModelState"),
+        HostCode("state copies", "preprocess_mamba_align_fused_kernel"),
+        HostCode("state copies", "MambaSpecDecodeGPUContext"),
+        # A new one-token prompt that it sorted ahead of a decode would turn that into a prefill.
+        HostCode("runner", "GPUModelRunner"),
+        HostCode("scheduler", "Scheduler"),
+        HostCode("async scheduler", "AsyncScheduler"),
+        HostCode("scheduler config", "get_scheduler_cls"),
+        HostCode("cache", "KVCacheManager"),
+        HostCode("cache groups", "get_kv_cache_coordinator"),
+        HostCode("state cache", "MambaManager"),
+        HostCode("blocks", "BlockPool"),
+        HostCode("config", "validate_mamba_cached_kernel"),  # bans KV connectors
+        HostCode("config", "use_replayssm_trackers"),
         HostCode("frontend", STREAMING_CHECK, "callers"),
     ),
     REPLAY_DECODE.name,
@@ -156,6 +197,13 @@ _OBSTACLES = (
     ),
 )
 
+_CUDA_SPECULATION = Obstacle(
+    "VLLM_GDN_DECODE_KERNEL",
+    r"(?i)\s*(cuda)?\s*",
+    "For Qwen3.5, purely speculative steps run vLLM's own CUDA kernel, not ours, unless "
+    "VLLM_GDN_DECODE_KERNEL=triton.",
+)
+
 VLLM = Host(
     package="vllm",
     title="vLLM",
@@ -168,6 +216,7 @@ VLLM = Host(
     guard_roles=("frontend",),
     plugins=Plugins("vllm.general_plugins", "VLLM_PLUGINS"),
     invariance_switch="VLLM_BATCH_INVARIANT",
-    state_dtype=StateDtype(config_ignored_for=("qwen3_next",)),
+    state_dtype=StateDtype(config_read_for="(?i)qwen(3_5|4_?exp)"),
     obstacles=_OBSTACLES,
+    detours=(_CUDA_SPECULATION,),
 )

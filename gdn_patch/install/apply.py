@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .. import __version__
 from ..errors import PatchError
-from . import changes, file_mode, plugin_mode, private, record
+from . import changes, file_mode, plugin_mode, private, record, revert
 from .changes import Change, Link, Write
 from .compatibility import Compatibility, check_compatibility
 from .locate import Environment, Installed
@@ -19,6 +19,7 @@ class Applied:
     changes: list[Change]  # empty if all was in place
     diff: str  # of the host's own files
     revert_command: str
+    notes: list[str]  # what the earlier `apply` had, and this one drops
 
 
 def apply(
@@ -27,7 +28,9 @@ def apply(
     installed = environment.require_host()
     if half_reads and not installed.host.has_half_reads:
         raise PatchError(f"Half reads do not exist for {installed}. Leave out --half-reads.")
-    with changes.locked([installed.site]):
+    with revert.locked(installed.host, {installed.site: installed}):
+        earlier = record.read_if_sound(installed.site / installed.host.private_package)
+        file_mode.require_undamaged(installed, earlier)
         compatibility = check_compatibility(installed, force=force, half_reads=half_reads)
         compatibility.require_any()
         if why := compatibility.why_no_half_reads:
@@ -35,21 +38,40 @@ def apply(
                 f"{installed} cannot use half reads: {why}. Leave out --half-reads, or install "
                 "a release that can."
             )
-        planned = _plan(installed, compatibility, mode, force, half_reads)
+        planned = _plan(compatibility, earlier, mode, force, half_reads)
         diff = _diff(installed, planned)
         if not dry_run:
             changes.make_all(planned)
     script = installed.site / installed.host.private_package / private.REVERT_SCRIPT
-    return Applied(compatibility, planned, diff, shlex.join([environment.python, str(script)]))
+    command = shlex.join([environment.python, str(script)])
+    notes = _dropped(earlier, mode, force, half_reads) if earlier else []
+    return Applied(compatibility, planned, diff, command, notes)
+
+
+def _dropped(earlier: record.Record, mode: str, force: bool, half_reads: bool) -> list[str]:
+    dropped = {
+        (f"{earlier.mode} mode", f"--mode {earlier.mode}"): earlier.mode != mode,
+        ("half reads", "--half-reads"): earlier.half_reads and not half_reads,
+        ("forced code", "--force"): earlier.forced_code and not force,
+    }
+    return [
+        f"The earlier `apply` had {what}, and this one has not. To keep that, add {flag}."
+        for (what, flag), is_dropped in dropped.items()
+        if is_dropped
+    ]
 
 
 def _plan(
-    installed: Installed, compatibility: Compatibility, mode: str, force: bool, half_reads: bool
+    compatibility: Compatibility,
+    earlier: record.Record | None,
+    mode: str,
+    force: bool,
+    half_reads: bool,
 ) -> list[Change]:
+    installed = compatibility.installed
     host, site = installed.host, installed.site
     folder = site / host.private_package
     like = installed.package / "__init__.py"
-    earlier = record.read_if_sound(folder)
     attached = host.attached_modules(compatibility.row) if mode == "file" else {}
     modules = [module for module in attached if installed.source(module).is_file()]
 
@@ -78,6 +100,8 @@ def _plan(
         planned = plugin_mode.plan_removal(host, site) + ours + in_host
     else:
         planned = in_host + ours + plugin_mode.plan(host, site, like)
+    for former in revert.packages(site, installed, earlier)[:-1]:
+        planned = file_mode.plan(host, former, [], earlier) + planned
 
     finished = folder / private.FINISHED
     if not planned and finished.exists():

@@ -1,7 +1,8 @@
 """Changes to files. A command plans them all first, then makes them one at a time.
 
 Each is atomic, or leaves only files that nothing reads, so a kill between or within them never
-breaks the host. Plans compare the disk with the goal, so the next one finishes the job.
+breaks the host. Plans compare the disk with the goal, so the next one finishes the job. A failure
+short of a kill undoes those that were made.
 """
 
 import contextlib
@@ -10,11 +11,35 @@ import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import PatchError
+
+# How Lustre, NFS, FUSE and rootless containers say that they have no locks, owners or modes.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK, errno.EBADF)
+
+_FULL = "Free some space, then run this again."
+_MOUNTED = (
+    "It is mounted or read-only. Run this while the image is built, or without that mount. "
+    "`apply --mode plugin` changes none of the server's own files."
+)
+_DENIED = "Run this as the user who owns it. `apply --mode plugin` changes fewer files."
+_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), _FULL),
+    **dict.fromkeys((errno.EROFS, errno.EBUSY, errno.EXDEV), _MOUNTED),
+    **dict.fromkeys((errno.EACCES, errno.EPERM), _DENIED),
+}
+
+
+@contextlib.contextmanager
+def _if_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED and not isinstance(error, PermissionError):
+            raise
 
 
 def temporary(path: Path) -> Path:
@@ -24,9 +49,11 @@ def temporary(path: Path) -> Path:
 
 def _copy_access(model: os.stat_result, path: Path) -> None:
     """So that whoever could use the host can use this, whatever our user and umask."""
-    with contextlib.suppress(PermissionError):  # only root can give files away
-        os.chown(path, model.st_uid, model.st_gid)
-    path.chmod(stat.S_IMODE(model.st_mode))
+    for owners in ((model.st_uid, -1), (-1, model.st_gid)):  # only root can do the first
+        with _if_supported():
+            os.chown(path, *owners)
+    with _if_supported():
+        path.chmod(stat.S_IMODE(model.st_mode))
 
 
 def _make_folder(folder: Path, model: Path) -> None:
@@ -34,8 +61,11 @@ def _make_folder(folder: Path, model: Path) -> None:
         _make_folder(folder.parent, model)
         draft = temporary(folder)
         draft.mkdir(exist_ok=True)
-        _copy_access(model.stat(), draft)
-        draft.rename(folder)
+        try:
+            _copy_access(model.stat(), draft)
+            shutil.move(draft, folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def _bytecode(source: Path) -> list[Path]:
@@ -43,12 +73,29 @@ def _bytecode(source: Path) -> list[Path]:
     return list(caches) if source.suffix == ".py" else []
 
 
-def _swap_in(draft: Path, path: Path) -> None:
-    # Python trusts bytecode whose source has the same size and second, or that is unchecked.
-    for cached in _bytecode(path):
-        cached.unlink(missing_ok=True)
-    # A rename, never a write: the file may be a hard link or a symlink into uv's cache.
-    draft.replace(path)
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    draft = temporary(path)
+    draft.unlink(missing_ok=True)
+    try:
+        yield draft
+        # Python trusts bytecode whose source has the same size and second, or that is unchecked.
+        for cached in _bytecode(path):
+            cached.unlink(missing_ok=True)
+        # A rename, never a write: the file may be a hard link or a symlink into uv's cache.
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write(path: Path, content: bytes, access: os.stat_result) -> None:
+    with _replacing(path) as draft:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            with _if_supported():
+                os.fsync(file.fileno())
+        _copy_access(access, draft)
 
 
 @dataclass(frozen=True)
@@ -59,17 +106,7 @@ class Write:
 
     def make(self) -> None:
         _make_folder(self.path.parent, self.like.parent)
-        draft = temporary(self.path)
-        draft.unlink(missing_ok=True)
-        try:
-            with draft.open("xb") as file:
-                file.write(self.content)
-                file.flush()
-                os.fsync(file.fileno())
-            _copy_access(self.like.stat(), draft)
-            _swap_in(draft, self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        _write(self.path, self.content, self.like.stat())
 
 
 @dataclass(frozen=True)
@@ -78,10 +115,8 @@ class Link:
     target: str
 
     def make(self) -> None:
-        draft = temporary(self.path)
-        draft.unlink(missing_ok=True)
-        draft.symlink_to(self.target)
-        _swap_in(draft, self.path)
+        with _replacing(self.path) as draft:
+            draft.symlink_to(self.target)
 
 
 @dataclass(frozen=True)
@@ -90,7 +125,7 @@ class Move:
     source: Path
 
     def make(self) -> None:
-        self.source.rename(self.path)
+        shutil.move(self.source, self.path)  # overlayfs cannot rename a lower layer's folder
 
 
 @dataclass(frozen=True)
@@ -127,22 +162,66 @@ def remove_module(path: Path) -> list[Change]:
     return remove(temporary(path), *([cache] if only_ours else ours), path)
 
 
+def _restorer(path: Path) -> Callable[[], None]:
+    """What puts `path` back as it is now, bytecode aside."""
+    if not os.path.lexists(path):
+        return Remove(path).make if path.parent.exists() else _restorer(path.parent)
+    access = path.lstat()
+    is_folder = stat.S_ISDIR(access.st_mode)
+    children = path.iterdir() if is_folder else ()
+    entries = [_restorer(child) for child in children if child.name != "__pycache__"]
+    target = str(path.readlink()) if path.is_symlink() else None
+    content = b"" if is_folder or target else path.read_bytes()
+
+    def restore() -> None:
+        if is_folder:
+            path.mkdir(exist_ok=True)
+            _copy_access(access, path)
+        elif target and not path.is_symlink():
+            Link(path, target).make()
+        elif not target and (path.is_symlink() or not holds(path, content)):
+            _write(path, content, access)
+        for restore_entry in entries:
+            restore_entry()
+
+    return restore
+
+
+def _undo(restorers: list[Callable[[], None]]) -> bool:
+    def fails(restore: Callable[[], None]) -> bool:
+        with contextlib.suppress(OSError):
+            restore()
+            return False
+        return True
+
+    # A second round for those that needed the space which the first has freed.
+    return not list(filter(fails, list(filter(fails, reversed(restorers)))))
+
+
 def make_all(changes: Sequence[Change]) -> None:
     for folder in {next(p for p in c.path.parents if p.is_dir()) for c in changes}:
         if not os.access(folder, os.W_OK | os.X_OK):
             raise PatchError(
                 f"Cannot write to {folder}; nothing was changed. Run this as the user who owns "
-                "it, or, if it is a read-only image, while the image is built."
+                "it, or, if it is a read-only image, while the image is built. `apply --mode "
+                "plugin` writes only to the folder that holds the server's package."
             )
+    restorers: list[Callable[[], None]] = []
     for change in changes:
         try:
+            touched = [change.source, change.path] if isinstance(change, Move) else [change.path]
+            restorers += map(_restorer, touched)
             change.make()
+        except KeyboardInterrupt:
+            _undo(restorers)
+            raise
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            outcome = "Nothing was changed."
+            if not _undo(restorers):
+                outcome = "Some changes could not be undone, but the server still starts."
+            remedy = _REMEDIES.get(error.errno or 0, "Mend that, then run this again.")
             raise PatchError(
-                f"Could not change {change.path}: {error.strerror or error}. The server still "
-                f"starts. {'Free some space' if full else 'Mend that'}, then run `apply` or "
-                "`revert` again to finish."
+                f"Could not change {change.path}: {error.strerror or error}. {remedy} {outcome}"
             ) from error
 
 
@@ -150,8 +229,9 @@ def make_all(changes: Sequence[Change]) -> None:
 def locked(folders: Iterable[Path]) -> Iterator[None]:
     """Wait for other runs. Locking the folders themselves leaves no lock file behind."""
     with contextlib.ExitStack() as stack:
-        for folder in sorted({folder.resolve() for folder in folders}):
+        for folder in sorted({folder.resolve() for folder in folders if folder.is_dir()}):
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            with _if_supported():
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

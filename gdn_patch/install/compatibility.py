@@ -8,12 +8,10 @@ import json
 import sys
 from dataclasses import dataclass
 
-from packaging.version import InvalidVersion, Version
-
 from ..errors import PatchError
 from ..hosts.table import HostCode, Replacement, Row
 from . import blocks, fingerprint
-from .locate import Installed
+from .locate import Installed, release_of
 
 
 @dataclass(frozen=True)
@@ -26,10 +24,14 @@ class Compatibility:
 
     def require_any(self) -> None:
         if not self.accepted:
-            name = self.installed.host.replacements[0].name
+            installed, host = self.installed, self.installed.host
+            name = host.replacements[0].name
+            first, *_, last = host.tested_releases()
+            old = (0, 2) <= release_of(installed.version) < host.rows[0].since  # untagged is 0.1
             raise PatchError(
-                f"Nothing in {self.installed} can be replaced. {name}: {self.refused[name]}. "
-                f"{_tested(self.installed)}"
+                f"{f'{installed} is too old. ' if old else ''}Nothing in {installed} can be "
+                f"replaced. {name}: {self.refused[name]}. This gdn-decode was tested with "
+                f"{host.title} {first} to {last}: install one of those, or a newer gdn-decode."
             )
 
     @property
@@ -57,17 +59,17 @@ class Sources:
                 self._read(code, modules[code.role])
             except FileNotFoundError:
                 self.faults[code] = f"{path} is missing"
-            except (SyntaxError, ValueError) as error:
+            except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
                 python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
                 self.faults[code] = f"{python} cannot parse {path} ({error})"
 
     def _read(self, code: HostCode, module: fingerprint.Module) -> None:
         file = self.paths[code.role].name
-        if not (functions := module.find(code)):
+        if not (functions := module.find(code)) and not code.may_be_absent:
             verb = "calls" if code.kind == "callers" else "defines"
             self.faults[code] = f"{file} no longer {verb} {code.name}"
             return
-        found = fingerprint.parameters(functions[-1])
+        found = fingerprint.parameters(functions[-1]) if functions else ()
         if code.parameters not in (None, tuple(p for p in found if p not in code.optional)):
             self.faults[code] = f"{code.name} has other parameters ({', '.join(found)})"
         else:
@@ -77,39 +79,18 @@ class Sources:
         return [c for c in replacement.relies_on if self.fingerprints[str(c)] != tested.get(str(c))]
 
 
-def _tested(installed: Installed) -> str:
-    first, *_, last = installed.host.tested_releases()
-    return (
-        f"This gdn-decode was tested with {installed.host.title} {first} to {last}: "
-        "install one of those, or a newer gdn-decode."
-    )
-
-
-def _own_row(installed: Installed) -> Row | None:
-    """The row that the version number points to."""
-    try:
-        version = Version(installed.version)
-    except InvalidVersion:
-        return None
-    row = installed.host.row_for(version.release)
-    # A checkout without git tags calls itself 0.1.devN.
-    if row is None and not version.is_devrelease:
-        raise PatchError(f"{installed} is too old. {_tested(installed)}")
-    return row
-
-
 def _check_row(
     installed: Installed, row: Row, force: bool, forced_code: str | None, half_reads: bool
 ) -> Compatibility:
     host = installed.host
     sources = Sources(installed, row, half_reads=half_reads)
-    forcible = [str(c) for r in sources.replacements if r.forcible for c in r.relies_on]
-    prints = list(map(sources.fingerprints.get, forcible))
+    forcible = [c for r in sources.replacements for c in r.relies_on if r.forcible and c.forcible]
+    prints = [sources.fingerprints.get(str(c)) for c in forcible]
     code = hashlib.sha256(json.dumps(prints).encode()).hexdigest()
     tested = {
         version: fingerprints
         for version, fingerprints in reversed(host.tested_releases().items())
-        if host.row_for(Version(version).release) == row
+        if host.row_for(release_of(version)) == row
     }
     accepted: dict[str, str] = {}
     refused = {
@@ -125,17 +106,21 @@ def _check_row(
             refused[name] = faults[0]
         else:
             changes = {v: sources.differences(replacement, tested[v]) for v in tested}
-            nearest = min(changes, key=lambda v: (len(changes[v]), v != installed.version))
+            binding = {v: [c for c in changes[v] if not c.forcible] for v in tested}
+            nearest = min(
+                tested, key=lambda v: (len(binding[v]), len(changes[v]), v != installed.version)
+            )
+            may_force = replacement.forcible and not binding[nearest]
             changed = " and ".join(
                 f"the {c.kind} of {c.name} in {sources.paths[c.role].name}"
                 for c in changes[nearest]
             )
             if not changed:
                 accepted[name] = f"same code as {host.title} {nearest}"
-            elif replacement.forcible and (force or forced_code == code):
+            elif may_force and (force or forced_code == code):
                 accepted[name] = f"forced, despite changes to {changed}"
             else:
-                hint = " (--force overrides this)" if replacement.forcible else ""
+                hint = " (--force overrides this)" if may_force else ""
                 refused[name] = f"no tested release matches {changed}{hint}"
     return Compatibility(installed, row, accepted, refused, code)
 
@@ -148,17 +133,18 @@ def check_compatibility(
     half_reads: bool = False,
 ) -> Compatibility:
     """`forced_code` is an earlier result's `code`: --force holds for that code, and no other."""
-    own = _own_row(installed)
     host = installed.host
-    # A nightly's number says little, so other rows count too, if their modules exist.
+    own = host.row_for(release_of(installed.version))
+    # A build's number says little, so other rows count too, if their modules exist.
     rows = [
         row
         for row in sorted(reversed(host.rows), key=lambda row: row != own)
         if all(installed.source(row.modules[role]).is_file() for role in host.patched_roles)
     ] or [own or host.rows[-1]]
-    for row in rows:
-        if (unforced := _check_row(installed, row, False, None, half_reads)).accepted:
-            if not (force or forced_code):
-                return unforced
-            return _check_row(installed, row, force, forced_code, half_reads)
+    for forcing in dict.fromkeys([(False, None), (force, forced_code)]):
+        for row in rows:
+            if (found := _check_row(installed, row, *forcing, half_reads)).accepted:
+                if forcing == (force, forced_code):
+                    return found
+                return _check_row(installed, row, force, forced_code, half_reads)
     return _check_row(installed, rows[0], force, forced_code, half_reads)

@@ -37,6 +37,10 @@ def _gpus() -> list[str]:
     return list(dict.fromkeys(names.strip().splitlines()))
 
 
+def table_warning(environ: Mapping[str, str]) -> str | None:
+    return _tuning().load(environ)[1]
+
+
 def notes(installed: Installed, environ: Mapping[str, str]) -> list[str]:
     tuning, gpus = _tuning(), _gpus()
     table, warning = tuning.load(environ)

@@ -1,12 +1,15 @@
 """File mode: a marked block at the end of each patched module."""
 
+import ast
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..errors import PatchError
 from ..hosts.table import Host
-from . import blocks, changes
+from . import blocks, changes, private
 from .changes import Change, Link, Write
+from .locate import Installed
 from .record import PatchedFile, Record
 
 
@@ -25,6 +28,38 @@ def originals(host: Host, package: Path) -> dict[str, bytes]:
             if (original := blocks.without(source, path, host)) != source:
                 found[module] = original
     return found
+
+
+def _parses(source: bytes) -> bool:
+    try:
+        return bool(ast.parse(source))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+
+
+def require_undamaged(installed: Installed, record: Record | None) -> None:
+    """A backup may be the only sound copy of its file. Then nothing may replace or remove it."""
+    if record and record.host_version != installed.version:
+        return
+    for module, path in _possible_files(installed.host, installed.package):
+        backup = installed.site / installed.host.private_package / private.backup_name(module)
+        if not backup.is_file() or not (record or path.exists()):
+            continue
+        original, now = backup.read_bytes(), path.read_bytes() if path.is_file() else b""
+        whole = blocks.with_block(original, path, installed.host)
+        if original.strip() == blocks.without(now, path, installed.host).strip():
+            continue
+        if whole.startswith(now) or (_parses(original) and not _parses(now)):
+            raise PatchError(
+                f"{path} is damaged: it is missing, cut short or no longer Python. Nothing was "
+                f"changed. Copy its backup, {backup}, over it, or reinstall {installed}. If the "
+                "file is as you want it, delete that backup."
+            )
+
+
+def require_blocks(installed: Installed, record: Record) -> None:
+    if originals(installed.host, installed.package).keys() != record.files.keys():
+        raise PatchError("One of the patched files has lost its block")
 
 
 def describe(path: Path, host: Host, earlier: PatchedFile | None) -> tuple[bytes, PatchedFile]:

@@ -3,12 +3,17 @@
 import ast
 import functools
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..hosts.table import HostCode
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = Function | ast.ClassDef
+
+# In the hosts' kernels, every name that holds a slot's number has one of these.
+_SLOT = re.compile("(?i)indices|state_i(dx|ndex)|slot|null_block|coord")
 
 
 def _canonical(node: object) -> object:
@@ -31,8 +36,11 @@ def _says_nothing(node: object) -> bool:
 
 def _bound_names(node: ast.AST) -> Iterator[str]:
     """What a module-level statement defines, imports or assigns; attributes count too."""
-    if isinstance(node, Function | ast.ClassDef):
+    if isinstance(node, Definition):
         yield node.name
+    elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):  # registers them
+        passed = [*node.value.args, *(keyword.value for keyword in node.value.keywords)]
+        yield from (name.id for name in passed if isinstance(name, ast.Name))
     elif isinstance(node, ast.alias):
         yield node.asname or node.name.partition(".")[0]
     elif isinstance(node, ast.Name | ast.Attribute) and not isinstance(node.ctx, ast.Load):
@@ -59,6 +67,26 @@ def _own_attributes(function: Function) -> set[str]:
     }
 
 
+def _names_a_slot(node: ast.AST) -> bool:
+    names = (getattr(n, field, None) for n in ast.walk(node) for field in ("id", "arg", "attr"))
+    return any(_SLOT.search(name) for name in names if name)
+
+
+def _on_slots(node: ast.AST) -> Iterator[ast.AST]:
+    """The parts that compute with a slot's number, and the conditions under which they run."""
+    if not _names_a_slot(node):
+        return
+    if isinstance(node, ast.If | ast.While):
+        yield node if _names_a_slot(node.test) else node.test
+    if isinstance(node, ast.arguments):
+        yield from node.defaults
+    elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.keyword | ast.Compare):
+        yield node
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _on_slots(child)
+
+
 def _single_imports(statement: ast.stmt) -> Iterable[ast.stmt]:
     """Split `import a, b`, so that a name's neighbours and their order do not count."""
     if isinstance(statement, ast.Import):
@@ -66,6 +94,11 @@ def _single_imports(statement: ast.stmt) -> Iterable[ast.stmt]:
     if isinstance(statement, ast.ImportFrom):
         return [ast.ImportFrom(statement.module, [a], statement.level) for a in statement.names]
     return [statement]
+
+
+def _repeats_import(statement: ast.stmt, earlier: Sequence[ast.stmt]) -> bool:
+    is_import = isinstance(statement, ast.Import | ast.ImportFrom)
+    return is_import and bool(earlier) and ast.dump(earlier[-1]) == ast.dump(statement)
 
 
 class Module:
@@ -78,7 +111,8 @@ class Module:
         for top in ast.parse(source).body:
             for statement in _single_imports(top):
                 for name in set(_bound_names(statement)):
-                    self.bindings[name].append(statement)
+                    if not _repeats_import(statement, self.bindings[name]):
+                        self.bindings[name].append(statement)
             members = top.body if isinstance(top, ast.ClassDef) else [top]
             self.functions += [member for member in members if isinstance(member, Function)]
 
@@ -86,10 +120,11 @@ class Module:
     def _uses(self) -> dict[Function, set[str]]:
         return {f: self._globals(f) | _own_attributes(f) for f in self.functions}
 
-    def find(self, code: HostCode) -> list[Function]:
+    def find(self, code: HostCode) -> Sequence[Definition]:
         if code.kind == "callers":
             return [f for f in self.functions if code.name in self._uses[f]]
-        return [f for f in self.functions if f.name == code.name]
+        classes = [c for c in self.bindings[code.name] if isinstance(c, ast.ClassDef)]
+        return classes or [f for f in self.functions if f.name == code.name]
 
     def fingerprint(self, code: HostCode) -> str:
         """Covers the code and, transitively, each module-level name that it uses."""
@@ -102,13 +137,18 @@ class Module:
                 new = self._globals(statement) - reached
                 reached |= new
                 pending += new
-        covered: list[Sequence[ast.stmt]] = [
+        covered: list[Sequence[ast.AST]] = [
             functions,
             *(self.bindings[name] for name in sorted(reached)),
         ]
+        if code.kind == "padding":
+            constants = [self.bindings[name] for name in sorted(filter(_SLOT.search, reached))]
+            parts = [part for nodes in covered for node in nodes for part in _on_slots(node)]
+            covered = [parts, *constants]
         canonical = [list(map(self._canonical, statements)) for statements in covered]
         return hashlib.sha256(repr(canonical).encode()).hexdigest()[:16]
 
 
-def parameters(function: Function) -> tuple[str, ...]:
-    return tuple(node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg))
+def parameters(function: Definition) -> tuple[str, ...]:
+    nodes = ast.walk(function.args) if isinstance(function, Function) else ()
+    return tuple(node.arg for node in nodes if isinstance(node, ast.arg))

@@ -1,13 +1,15 @@
 """Finds a host in a Python environment, without importing it."""
 
+import contextlib
+import email
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,10 +20,31 @@ _PROBE = """
 import sys
 sys.path = [entry for entry in sys.path if entry]  # the working directory is not the server's
 import importlib.util, json
-spec = importlib.util.find_spec(sys.argv[1])
+origins = {name: getattr(importlib.util.find_spec(name), "origin", None) for name in sys.argv[1:]}
 print()
-print(json.dumps([sys.version_info[:2], sys.executable, sys.path, spec and spec.origin]))
+print(json.dumps([sys.version_info[:2], sys.executable, sys.path, origins]))
 """
+_UNKNOWN = "of unknown version"
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """Its leading numbers. Vendors' builds do not keep to PEP 440."""
+    found = re.match(r"v?([0-9]+(?:\.[0-9]+)*)", version)
+    return tuple(map(int, found[1].split("."))) if found else ()
+
+
+def version_in(module: Path) -> str | None:
+    source = module.read_text("latin-1") if module.is_file() else ""
+    found = re.search(r"""^__version__\b.*=\s*['"](.+?)['"]""", source, re.M)
+    return found[1] if found else None
+
+
+def _version_installed_in(site: Path, name: str) -> str | None:
+    """Read as bytes: importlib.metadata fails on all but UTF-8."""
+    for file in ("METADATA", "PKG-INFO"):
+        for path in site.glob(f"{name}[-.]*info/{file}"):
+            return str(email.message_from_bytes(path.read_bytes()).get("Version", _UNKNOWN))
+    return None
 
 
 @dataclass(frozen=True)
@@ -43,25 +66,29 @@ class Environment:
     host: Host
     python: str
     path: list[str]
-    origin: str | None  # the host's __init__.py; None for the folders that an uninstall leaves
+    # package -> its __init__.py; None also for the folders that an uninstall leaves
+    origins: Mapping[str, str | None]
 
-    def distributions(self, name: str) -> list[metadata.Distribution]:
-        return [
-            d
-            for d in metadata.distributions(name=name, path=self.path)
-            if d.read_text("METADATA") or d.read_text("PKG-INFO")
-        ]
+    @property
+    def sites(self) -> list[Path]:
+        """Each folder on the path, under the first of its names: lib64 may link to lib."""
+        found: dict[Path, Path] = {}
+        for site in filter(Path.is_dir, map(Path, self.path)):
+            found.setdefault(site.resolve(), site.absolute())
+        return list(found.values())
 
     def find_host(self) -> Installed | None:
-        if not self.origin:
+        if not (origin := self.origins[self.host.package]):
             return None
-        package = Path(self.origin).absolute().parent
-        for distribution in self.distributions(self.host.package):
-            site = Path(str(distribution.locate_file(""))).absolute()
+        package = Path(origin).absolute().parent
+        for site in self.sites:
             # Metadata with another copy of the package beside it describes that copy.
-            if site == package.parent or not (site / package.name / "__init__.py").exists():
-                return Installed(self.host, distribution.version, package, site)
-        return Installed(self.host, _built_version(package), package, package.parent)
+            if (version := _version_installed_in(site, self.host.package)) and (
+                site == package.parent or not (site / package.name / "__init__.py").exists()
+            ):
+                return Installed(self.host, version, package, site)
+        version = version_in(package / "_version.py") or _UNKNOWN
+        return Installed(self.host, version, package, package.parent)
 
     def require_host(self) -> Installed:
         if installed := self.find_host():
@@ -74,37 +101,36 @@ class Environment:
 
     def our_sites(self) -> list[Path]:
         """The host's folder, and any where an uninstalled host has left our files behind."""
-        installed = self.find_host()
-        sites = [installed.site] if installed else []
-        for site in (Path(entry).absolute() for entry in self.path):
-            has_host = (site / self.host.package / "__init__.py").exists() or any(
-                metadata.distributions(name=self.host.package, path=[str(site)])
-            )
-            if (
-                not has_host
-                and site not in sites
-                and any(site.glob(f"*{self.host.private_package[1:]}*"))
-            ):
-                sites.append(site)
-        return sites
-
-
-def _built_version(package: Path) -> str:
-    """The version of a source tree that is on the path without being installed."""
-    stamp = package / "_version.py"
-    found = stamp.exists() and re.search(rb"^__version__ = .*'(.+)'", stamp.read_bytes(), re.M)
-    return found[1].decode() if found else "of unknown version"
+        installed, package = self.find_host(), self.host.package
+        return ([installed.site] if installed else []) + [
+            site
+            for site in self.sites
+            if any(site.glob(f"*{self.host.private_package[1:]}*"))
+            and not (site / package / "__init__.py").exists()
+            and not _version_installed_in(site, package)
+        ]
 
 
 def this_process(host: Host) -> Environment:
-    spec = find_spec(host.package)
-    return Environment(host, sys.executable, list(sys.path), spec.origin if spec else None)
+    origins = {host.package: getattr(find_spec(host.package), "origin", None)}
+    return Environment(host, sys.executable, list(sys.path), origins)
+
+
+def servers(host: Host, python: str | None) -> Environment:
+    """The one that the user means. pipx and `uv tool` run us outside the one that is activated."""
+    own = probe(host, python)
+    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+    choices = [own]
+    if active and not python and not own.our_sites():
+        with contextlib.suppress(PatchError):
+            choices.append(probe(host, active))
+    return max(choices, key=lambda each: (bool(each.our_sites()), bool(each.origins["torch"])))
 
 
 def probe(host: Host, python: str | None = None, first_on_path: Path | None = None) -> Environment:
     """Ask an interpreter, or an environment's folder, where it would import the host from."""
     python = python or sys.executable
-    program = shutil.which(python) or shutil.which(str(Path(python, "bin", "python")))
+    program = shutil.which(str(Path(python, "bin", "python"))) or shutil.which(python)
     remedy = "Give --python the interpreter that runs the server, such as .venv/bin/python."
     if not program:
         raise PatchError(f"{python} is not a program that can be run. {remedy}")
@@ -113,11 +139,11 @@ def probe(host: Host, python: str | None = None, first_on_path: Path | None = No
         entries = [str(first_on_path), environ.get("PYTHONPATH")]
         environ["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
     try:
-        command = [program, "-B", "-c", _PROBE, host.package]
+        command = [program, "-B", "-c", _PROBE, host.package, "torch", "triton"]
         reply = subprocess.run(
             command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=60
         )
-        version, executable, path, origin = json.loads(reply.stdout.splitlines()[-1])
+        version, executable, path, origins = json.loads(reply.stdout.splitlines()[-1])
     except (OSError, subprocess.TimeoutExpired, IndexError, TypeError, ValueError) as error:
         raise PatchError(f"{program} did not answer as a Python 3 would. {remedy}") from error
     if version < [3, 10]:
@@ -125,4 +151,4 @@ def probe(host: Host, python: str | None = None, first_on_path: Path | None = No
             f"{program} is Python {version[0]}.{version[1]}, and gdn-decode needs 3.10 or newer. "
             f"{remedy}"
         )
-    return Environment(host, executable, path, origin)
+    return Environment(host, executable, path, origins)

@@ -1,6 +1,7 @@
 """record.json: what `apply` did. docs/patcher.md describes the format."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from ..errors import PatchError
 
 FORMAT = 1
 NAME = "record.json"
+
+_UNREADABLE = (FileNotFoundError, AttributeError, KeyError, RecursionError, TypeError, ValueError)
 
 
 class DamagedRecordError(PatchError):
@@ -31,6 +34,13 @@ class Record:
     files: dict[str, PatchedFile]  # by module name
     half_reads: bool
 
+    def package_from(self, site: Path) -> Path:
+        return Path(os.path.normpath(site / self.package))
+
+    def flags(self) -> list[str]:
+        """Those of `apply` that ask for this again. --force held for one code alone."""
+        return ["--mode plugin"] * (self.mode == "plugin") + ["--half-reads"] * self.half_reads
+
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2).encode() + b"\n"
 
@@ -49,13 +59,13 @@ def read(folder: Path) -> Record:
         texts = [*fields.values(), *(file.symlink for file in files.values())]
         record = Record(**fields, files=files, half_reads=half_reads)
         if (
-            not all(isinstance(text, str | None) for text in texts)
+            any(b"\0" in os.fsencode(text) for text in texts if text is not None)
             or record.mode not in ("file", "plugin")
             or not isinstance(half_reads, bool)
             or not record.package
         ):
             raise ValueError("a field has the wrong value")
-    except (FileNotFoundError, AttributeError, KeyError, TypeError, ValueError) as error:
+    except _UNREADABLE as error:
         state = "missing" if isinstance(error, FileNotFoundError) else "damaged"
         raise DamagedRecordError(f"{path} is {state}") from error
     return record

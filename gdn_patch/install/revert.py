@@ -5,11 +5,12 @@ upgrade or edit can be undone by it, and it works without the record and the bac
 """
 
 import hashlib
-import os
 import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from ..errors import PatchError
+from ..errors import PatchError, print_any_text
 from ..hosts import host_named
 from ..hosts.table import Host
 from . import changes, file_mode, locate, plugin_mode, private, record
@@ -18,21 +19,30 @@ from .locate import Environment, Installed
 from .record import Record
 
 
+def packages(site: Path, installed: Installed | None, found: Record | None) -> list[Path]:
+    """Where blocks may be. An editable checkout keeps its own when it is uninstalled."""
+    named = [found and found.package_from(site), installed and installed.package]
+    return list({package.resolve(): package for package in named if package}.values())
+
+
+def locked(host: Host, sites: Mapping[Path, Installed | None]) -> AbstractContextManager[None]:
+    """The host's own folder too: several environments may share one checkout."""
+    folders = list(sites)
+    for site, installed in sites.items():
+        folders += packages(site, installed, record.read_if_sound(site / host.private_package))
+    return changes.locked(folders)
+
+
 def revert(environment: Environment, only_site: Path | None = None) -> list[str]:
     """Remove all that `apply` left, and return what happened, a line each."""
     host, installed = environment.host, environment.find_host()
     sites = [only_site] if only_site else environment.our_sites()
     planned: list[Change] = []
     report: list[str] = []
-    with changes.locked(sites):
-        for site in sites:
-            _plan(
-                host,
-                site,
-                installed if installed and installed.site == site else None,
-                planned,
-                report,
-            )
+    hosts = {s: installed if installed and installed.site.samefile(s) else None for s in sites}
+    with locked(host, hosts):
+        for site, its_host in hosts.items():
+            _plan(host, site, its_host, planned, report)
         changes.make_all(planned)
     if planned:
         return [
@@ -55,12 +65,11 @@ def _plan(
     if folder.exists() and not found:
         report.append(f"The record in {folder} is missing or damaged; `revert` does not need it.")
 
-    packages = [installed.package] if installed else []
-    if found:  # an editable checkout keeps its blocks when it is uninstalled
-        packages.append(Path(os.path.normpath(site / found.package)))
+    if installed:
+        file_mode.require_undamaged(installed, found)
     planned += changes.remove(folder / private.FINISHED)
     patched: set[str] = set()
-    for package in {package.resolve(): package for package in reversed(packages)}.values():
+    for package in packages(site, installed, found):
         planned += file_mode.plan(host, package, [], found)
         for module, original in file_mode.originals(host, package).items():
             patched.add(module)
@@ -98,6 +107,7 @@ def host_history(host: Host, found: Record, installed: Installed | None) -> str:
 
 def main(host_name: str, site: Path) -> None:
     """The private package's revert.py."""
+    print_any_text()
     if sys.argv[1:] not in ([], ["revert"]):
         sys.exit(f"{sys.argv[0]} takes no arguments. It undoes gdn-decode's `apply` in {site}.")
     try:

@@ -1,19 +1,18 @@
 """The `status` command: what a server started now, with these variables, would run."""
 
+import contextlib
 import enum
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from packaging.version import Version
-
 from .. import settings
 from ..errors import PatchError
 from ..hosts.table import Row
+from ..hosts.vllm import VLLM
 from . import figures, file_mode, plugin_mode, private, record
 from .compatibility import check_compatibility
-from .locate import Environment, Installed
+from .locate import Environment, Installed, release_of, version_in
 from .revert import host_history
 
 
@@ -59,19 +58,30 @@ def status(environment: Environment, environ: Mapping[str, str]) -> Status:
         row = _inspect(installed, found, environ)
     except PatchError as error:
         found.state = State.BROKEN
-        found.notes.append(f"{str(error).rstrip('.')}. Run `apply` to mend it, or `revert`.")
+        advice = f"Run {_same_apply(installed)} to mend it, or `revert`."
+        found.notes.append(f"{str(error).rstrip('.')}. {advice}")
         return found
     if row:
         found.obstacles = obstacles(environment, row, found.mode, environ)
         found.state = State.BLOCKED if found.obstacles else State.PATCHED
     found.notes += figures.notes(installed, environ)
+    found.notes += detours(installed, row, environ) if row else []
     return found
+
+
+def _same_apply(installed: Installed) -> str:
+    """The command that keeps what the user asked for last time."""
+    flags = [] if installed.host is VLLM else [f"--host {installed.host.package}"]
+    with contextlib.suppress(PatchError):
+        flags += record.read(installed.site / installed.host.private_package).flags()
+    return f"`{' '.join(['apply', *flags])}`"
 
 
 def _inspect(installed: Installed, found: Status, environ: Mapping[str, str]) -> Row | None:
     """Fill in `found`, and return the host's row if the patch is in place."""
     host, site = installed.host, installed.site
     folder = site / host.private_package
+    file_mode.require_undamaged(installed, record.read_if_sound(folder))
     with_blocks = file_mode.originals(host, installed.package)
     if not private.plan_removal(folder):  # nothing of it exists
         if with_blocks or plugin_mode.plan_removal(host, site):
@@ -87,11 +97,10 @@ def _inspect(installed: Installed, found: Status, environ: Mapping[str, str]) ->
         found.state = State.REMOVED
         found.notes.append(
             f"{host_history(host, applied, installed)}, which removed the patch. "
-            "Run `apply` again, or `revert` to clear away what is left."
+            f"Run {_same_apply(installed)} again, or `revert` to clear away what is left."
         )
         return None
-    if with_blocks.keys() != applied.files.keys():
-        raise PatchError("One of the patched files has lost its block")
+    file_mode.require_blocks(installed, applied)
     if applied.mode == "plugin" and plugin_mode.plan(host, site, like=folder):
         raise PatchError("The plugin's files were removed or changed")
 
@@ -125,10 +134,11 @@ def _remarks(installed: Installed, folder: Path, applied: record.Record) -> list
     if applied.our_code != private.digest(private.code_to_install(installed.host)):
         remarks.append(
             "Another build of gdn-decode was applied, whose start-up line may differ from this "
-            "report. `apply` installs this one."
+            f"report. {_same_apply(installed)} installs this one."
         )
     if not all((folder / private.backup_name(module)).exists() for module in applied.files):
-        remarks.append("A backup is missing. `revert` does not need it; `apply` writes it again.")
+        again = f"{_same_apply(installed)} writes it again"
+        remarks.append(f"A backup is missing. `revert` does not need it; {again}.")
     return remarks
 
 
@@ -139,8 +149,7 @@ def obstacles(
     found = [
         obstacle.advice
         for obstacle in host.obstacles
-        if obstacle.since <= row.since
-        and re.fullmatch(obstacle.pattern, environ.get(obstacle.variable, ""))
+        if obstacle.since <= row.since and obstacle.is_set(environ)
     ]
     if settings.disabled(environ):
         found.append(f"{settings.DISABLE} is set, so the server starts as stock. Unset it.")
@@ -149,7 +158,14 @@ def obstacles(
             f"{host.plugins.allowlist} is set and does not list {plugin_mode.ENTRY_POINT}. "
             "Add it, or use file mode."
         )
-    for triton in environment.distributions("triton")[:1]:
-        if Version(triton.version).release < (3, 6):
-            found.append(f"Triton {triton.version} is installed; the kernels need 3.6 or newer.")
+    triton = (origin := environment.origins.get("triton")) and version_in(Path(origin))
+    if triton and release_of(triton) < (3, 6):
+        found.append(f"Triton {triton} is too old: the kernels need 3.6 or newer.")
+    if settings.is_on(environ, settings.STRICT) and (warning := figures.table_warning(environ)):
+        found.append(f"{settings.STRICT} is set, and {warning}")
     return found
+
+
+def detours(installed: Installed, row: Row, environ: Mapping[str, str]) -> list[str]:
+    layer = installed.source(row.modules["layer"]).read_text("latin-1")
+    return [d.advice for d in installed.host.detours if d.variable in layer and d.is_set(environ)]

@@ -4,10 +4,9 @@ import os
 import platform
 from importlib.util import find_spec
 
-from packaging.version import Version
-
 from .. import __version__
 from ..errors import PatchError
+from ..install.locate import release_of
 
 
 def prepare() -> str:
@@ -30,8 +29,8 @@ def require_working_interpreter() -> None:
     import numpy
     import triton
 
-    triton_is_old = Version(triton.__version__).release < (3, 7)
-    if triton_is_old and Version(numpy.__version__).release >= (2, 4):
+    triton_is_old = release_of(triton.__version__) < (3, 7)
+    if triton_is_old and release_of(numpy.__version__) >= (2, 4):
         raise PatchError(
             f"Without a GPU the kernels run in Triton's interpreter, and Triton "
             f"{triton.__version__}'s fails with NumPy {numpy.__version__}. Run this on the GPU, "

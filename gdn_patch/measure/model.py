@@ -15,6 +15,8 @@ from ..hosts.table import Host
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 REMEDY = "Give a Hub id, a model's folder or its config.json, or use --heads KEY,VALUE."
 
+_LARGEST_CONFIG = 32 << 20  # quantised ones list every layer
+
 
 def _config_path(model: str) -> Path:
     if (path := Path(model)).exists():
@@ -33,9 +35,13 @@ def _config_path(model: str) -> Path:
 def _read_config(model: str) -> dict[str, Any]:
     path = _config_path(model)
     try:
-        config = json.loads(path.read_bytes())
-        return config | (config.get("text_config") or {})
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+        with path.open("rb") as file:
+            if len(text := file.read(_LARGEST_CONFIG + 1)) > _LARGEST_CONFIG:
+                raise ValueError(f"it is over {_LARGEST_CONFIG >> 20} MiB, as weights are")
+        config = json.loads(text)
+        whole_model = {key: config[key] for key in ("architectures", "model_type") if key in config}
+        return config | (config.get("text_config") or {}) | whole_model
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise PatchError(f"{path} is not a model's config ({error}). {REMEDY}") from error
 
 
@@ -70,4 +76,4 @@ class Choice:
     @property
     def dtype(self) -> torch.dtype:
         named = self.config.get("dtype") or self.config.get("torch_dtype")
-        return named_dtype(named) or torch.bfloat16
+        return torch.float16 if named == "float16" else torch.bfloat16  # hosts halve fp32

@@ -33,7 +33,8 @@ def routed(host: Host, row: Row, stock: Function, prefetch: bool = False) -> Fun
         kernels.packed.schedules,
     )
     described = partial(describe, variants.PREFETCH if prefetch else variants.PLAIN)
-    return route(host, ours, described, stock, first_slot=row.first_slot, prefetch_state=prefetch)
+    options: dict[str, Any] = {"first_slot": row.first_slot, "prefetch_state": prefetch}
+    return route(host, host.replacements[0], ours, described, stock, **options)
 
 
 def attach(fla: Loaded) -> None:

@@ -4,6 +4,7 @@ Each replacement carries the function that it replaced. So there is no list to k
 copy of gdn_patch can undo the work of any other.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -21,7 +22,9 @@ Wrap = Callable[[Function], Function]  # stock -> ours
 
 
 def stock_of(function: Any) -> Any:
-    return getattr(function, _STOCK, function)
+    """Another's wrapper around ours stays: `functools.wraps` gives it our mark, not our globals."""
+    home = function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
+    return getattr(function, _STOCK, function) if "gdn_patch" in home.split(".") else function
 
 
 def _replacement(current: Function, wrap: Wrap) -> Function:
@@ -58,8 +61,10 @@ def everywhere(namespace: dict[str, Any], name: str, wrap: Wrap) -> None:
 
 
 def class_with(namespace: dict[str, Any], method_name: str) -> type:
-    """The module's one class that defines this method."""
-    (found,) = {c for c in namespace.values() if isinstance(c, type) and method_name in vars(c)}
+    """The module's one class that defines this method, even if a subclass has taken its name."""
+    classes = {base for c in namespace.values() if isinstance(c, type) for base in c.__mro__}
+    home = namespace["__name__"]
+    (found,) = (c for c in classes if c.__module__ == home and method_name in vars(c))
     return found
 
 
@@ -86,8 +91,9 @@ class AfterImport(MetaPathFinder):
         if fullname not in self.modules:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (f.find_spec(fullname, path, target) for f in later)), None)
-        if spec and spec.loader:
+        specs = (f.find_spec(fullname, path, target) for f in later if hasattr(f, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if spec and spec.loader and hasattr(spec.loader, "exec_module"):
             run = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
@@ -95,7 +101,8 @@ class AfterImport(MetaPathFinder):
                 if module.__name__ == fullname:
                     self.callback(vars(module))
 
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+            with contextlib.suppress(AttributeError):  # a loader that takes no attributes
+                spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
 

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import inspect
-import logging
 import os
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from .. import KERNELS_PACKAGE, settings
-from ..hosts.table import Host
+from ..hosts.table import Host, Replacement
+from . import plugins
+from .fallback import or_stock, say_once
 from .rebind import Function
 
 if TYPE_CHECKING:
@@ -29,11 +30,6 @@ class Batch(NamedTuple):
     shape: Hashable
     device: torch.device
     size: int  # in the unit of the variant's ranges
-
-
-@functools.cache
-def say_once(host: Host, text: str, level: int = logging.INFO) -> None:
-    logging.getLogger(host.logger_name).log(level, "gdn-decode %s", text)
 
 
 def wants_invariance(host: Host) -> bool:
@@ -61,6 +57,7 @@ def ours_runs(
 
 def route(
     host: Host,
+    replacement: Replacement,
     ours: Function,
     describe: Callable[[Arguments], Batch],
     stock: Function,
@@ -75,36 +72,33 @@ def route(
     """
     parameters = inspect.signature(ours).parameters
     positional = [name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
-    known, warmed = frozenset(parameters), set()
+    known, warmed, bypassed = frozenset(parameters), set(), {ours.__name__: stock}
 
-    def ours_if_supported(*arguments: Any, **named: Any) -> Any:
-        try:
-            return ours(*arguments, **named, **options)
-        except ValueError as error:  # raised before anything is written
-            text = f"leaves these calls to {host.title}'s own kernel: {error}"
-            say_once(host, text, logging.WARNING)
-            return stock(*arguments, **named)
-
-    def warm_both(call: Arguments) -> None:
+    def warm_both(call: Arguments, ours_is_next: bool) -> None:
         """On padding, so that neither is compiled while requests wait."""
         if call.get(slots) is not None:
-            for function in (ours_if_supported, stock):
-                function(**{**call, slots: torch.full_like(call[slots], -1)})
+            padded = {**call, slots: torch.full_like(call[slots], -1)}
+            # First, as ours may prefetch: it must follow neither the fill nor itself.
+            stock(**padded)
+            if not ours_is_next:
+                ours(**padded, **options)
 
     def choose(*arguments: Any, **named: Any) -> Any:
-        if torch.compiler.is_compiling():  # the graph may serve any batch size
-            return ours_if_supported(*arguments, **named)
+        if torch.compiler.is_compiling():  # inside a traced graph, nothing could catch our failure
+            return NotImplemented
         if len(arguments) > len(positional) or not known.issuperset(named):
-            return stock(*arguments, **named)  # as when the caller is tuning the host's kernel
+            return NotImplemented  # as when the caller is tuning the host's kernel
+        if plugins.changed(host, replacement, bypassed):
+            return NotImplemented
         call = dict(zip(positional, arguments, strict=False), **named)
         try:
             variant, shape, device, size = describe(call)
         except (ValueError, LookupError):
-            return stock(*arguments, **named)  # for the host's own error, or its own mode
+            return NotImplemented  # for the host's own error, or its own mode
         ranges = ours_runs(host, variant, shape, device)
         if len(ranges) > 1 and (variant, shape) not in warmed:
             warmed.add((variant, shape))
-            warm_both(call)
-        return (ours_if_supported if ranges.at(size) else stock)(*arguments, **named)
+            warm_both(call, ranges.at(size))
+        return ours(*arguments, **named, **options) if ranges.at(size) else NotImplemented
 
-    return choose
+    return or_stock(host, replacement, choose, stock)

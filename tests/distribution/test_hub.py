@@ -1,5 +1,6 @@
 """The staged repository, through the real clients, against a Hub on loopback."""
 
+import re
 import shutil
 import sys
 import threading
@@ -40,6 +41,26 @@ def test_kernels_validates_build_toml():
     from kernels._rust import Build
 
     assert Build.open(ROOT) is not None
+
+
+def test_the_sources_keep_kernel_builders_rules():
+    sources = {path: path.read_text() for path in (ROOT / "torch-ext").rglob("*.py")}
+    assert (ROOT / "flake.nix").exists() and "_ops.py" not in [path.name for path in sources]
+    named = [(text, m) for text in sources.values() for m in re.findall(r"_op\(\s*(\w+)\(", text)]
+    assert len(named) == sum(text.count("torch.library.") for text in sources.values()) == 1
+    for text, prefix in named:
+        assert prefix == "add_op_namespace_prefix" and f"\nfrom ._ops import {prefix}\n" in text
+
+
+def test_a_builders_ops_module_is_used_and_the_package_loads_one_folder_down(staged, tmp_path):
+    shutil.copytree(staged / "build/torch-universal", built := tmp_path / "built")
+    (built / "_ops.py").write_text("def add_op_namespace_prefix(name): return f'_built::{name}'")
+    program = """
+import gdn_decode, torch
+assert gdn_decode.decode_step.__module__.startswith("_gdn_decode_") and gdn_decode.layers
+assert torch.ops._built.decode_step
+"""
+    run(sys.executable, "-c", program, cwd=built)
 
 
 def test_the_card_is_the_readme_and_nothing_would_drop_the_build(staged):

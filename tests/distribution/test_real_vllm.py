@@ -47,7 +47,7 @@ def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env):
         if options:
             refused, *others = served["streaming"]
             assert re.match("VLLMValidationError.*GDN_DECODE_HALF_READS=0", refused)
-            assert others == ["served", "served"]
+            assert others == ["served"] * 3
     real.cli("revert")
     assert snapshot(real.package) == before and sorted(real.site.glob("[!_]*")) == top_level
     assert not real.private.exists()

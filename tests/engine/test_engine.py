@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -24,10 +25,11 @@ SCENARIOS = [
 ]
 REPLAY, UNCACHED = {"use_replayssm": True}, {"enable_prefix_caching": False}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-HALF = {"GDN_DECODE_HALF_READS": "1"}
+HALF = {"GDN_DECODE_HALF_READS": "1", "VLLM_GPU_SYNC_CHECK": "error"}
 # name -> (LLM's options, environment, the kernels of ours that must run)
 ENGINES = {
     "stock": ({}, {"GDN_DECODE_DISABLE": "1"}, []),
+    "broken compiler": ({}, {}, []),
     "default": ({}, {}, ["step", "tokens"]),
     "uncached": (UNCACHED, {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}, ["step", "tokens"]),
     "speculation": (
@@ -82,6 +84,7 @@ def reports(model, tmp_path_factory):
         }
         scenarios = SCENARIOS + [CONTROL] * (name == "half reads, uncached")
         job = {"model": str(model), "options": small | options, "scenarios": scenarios}
+        job["broken"] = name == "broken compiler"
         result = tmp_path_factory.mktemp("engine") / "result.json"
         done = subprocess.run(
             [sys.executable, ROOT / "tests/support/engine_scenarios.py", json.dumps(job), result],
@@ -160,10 +163,12 @@ def test_ours_ran_and_nothing_of_it_compiled_while_serving(reports, name):
     report, (_, variables, expected) = reports(name), ENGINES[name]
     ours = {kernel for kernel in report["kernels"] if kernel.startswith("gdn_decode_")}
     assert ours >= {f"gdn_decode_{kernel}_kernel" for kernel in expected}
-    assert bool(ours) == (name != "stock")
+    assert bool(ours) == bool(expected)
+    warnings = re.findall("WARNING.*gdn-decode.*", report["log"])
+    assert len(warnings) == (name == "broken compiler"), warnings
     assert any("gated_delta_rule_" in k and "fused_" in k for k in report["kernels"]) != bool(ours)
     assert ("runs with half reads" in report["log"]) == (variables is HALF)
-    assert not report["compiled_while_serving"]
+    assert not report["compiled_while_serving"] and not report["compiled_after_the_trial"]
 
 
 @pytest.mark.parametrize("name", ENGINES)

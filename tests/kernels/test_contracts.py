@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -88,6 +89,18 @@ def test_padded_rows_give_zero_and_touch_nothing(pooled, below):
     assert not pooled.rows.select(slice(3, 4), x, found[0]).any()
     assert all(same_bits(x[name][unused], before[name][unused]) for name in record.pools)
     assert_alike(found, pooled.everything(before, record.reference))
+
+
+def test_a_kernel_that_does_not_build_has_written_nothing(case, monkeypatch):
+    """The server's fallback rests on this, also for an operation of several kernels."""
+    for launcher in case.record.launchers:
+        x = case.arguments(2)
+        before = cloned(x)
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="no compiler"):
+            patch.setattr(launcher, "_ready", {})
+            patch.setattr(launcher.kernel, "run", Mock(side_effect=OSError("no compiler")))
+            case.run(**x)
+        assert all(same_bits(t, before[name]) for name, t in x.items() if torch.is_tensor(t))
 
 
 def test_an_empty_batch_changes_nothing(case):

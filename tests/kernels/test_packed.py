@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import gdn_decode
 from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
 from gdn_decode import reference
+from gdn_decode.delta_rule.schedule import tiling
+from gdn_decode.schedule import Gpu
 from gdn_patch.hosts.vllm import PACKED_DECODE
 from gdn_patch.measure.accuracy import in_float64
 from gdn_patch.measure.delta_rule.layer import Layer
@@ -98,6 +100,13 @@ def test_every_gpus_schedules_give_the_same_right_bits(layer, arch):
 
 def test_the_gb10_gets_one_program_per_head():
     assert [schedule[:3] for schedule in schedules_on(121, "packed", Layer(16, 16))] == [(32, 4, 4)]
+
+
+@pytest.mark.parametrize(("state_dtype", "rows"), [(FP32, [4, 8]), (BF16, [4, 32])])
+def test_sm_100_gets_vllms_rows(state_dtype, rows):
+    layer, gpu = Layer(state_dtype=state_dtype), Gpu("cuda", 100, 32)
+    tilings = [tiling(layer.shape, gpu, s) for s in schedules_on(100, "packed", layer)]
+    assert [found.band * found.bands for found in tilings] == rows
 
 
 def test_slot_zero_is_live_with_first_slot_zero():

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
+from gdn_decode.delta_rule.reference import prepare_token, recur
+from gdn_patch.measure.accuracy import in_float64, worst_head_error
 from gdn_patch.measure.delta_rule.layer import Layer
 from support.numerics import Inputs, assert_packed_is_right, cloned, same_bits, slots
 
@@ -40,6 +42,22 @@ def test_overlapping_launches_equal_launches_one_at_a_time(batch, pools):
     graph.replay()
     for got, wanted in zip(layers, expected, strict=True):
         assert same_bits(got["initial_state"], wanted["initial_state"])
+
+
+def test_slow_decays_do_not_drift_over_20_000_steps():
+    """vLLM's kernel reaches 3.7e-6 on such inputs, and an exp() that errs to one side 6e-6."""
+    source = Inputs(Layer(8, 8), "cuda")
+    x = source.packed(1) | {"A_log": torch.zeros(8, device="cuda")}
+    x["dt_bias"] = torch.tensor([-40.0, -30, -17, -16, -14, -12, -10, -6], device="cuda")
+    exact = in_float64(x)
+    exact["initial_state"] = exact["initial_state"][1:]
+    weights = exact["A_log"], exact["dt_bias"], x["scale"]
+    for _ in range(20_000):
+        token = source.token(1)
+        packed(**x | token)
+        row = prepare_token(*list(token.values())[:3], *weights, exact["initial_state"], True)
+        exact["initial_state"] = recur(exact["initial_state"], row).state
+    assert worst_head_error(x["initial_state"][1:], exact["initial_state"], 2).value < 2e-6
 
 
 def test_it_runs_on_the_current_stream():

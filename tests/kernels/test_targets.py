@@ -24,9 +24,10 @@ def compiler():
 @pytest.mark.parametrize(
     ("target", "kinds"),
     [
-        *[("cuda 90", "real"), ("cuda 90", "odd")],  # CI runs the second on Triton 3.6 too
+        *[("cuda 90", "real"), ("cuda 90", "odd")],  # CI runs the second on Triton 3.6
         *[(f"cuda {arch}", "real") for arch in (80, 100, 121)],
         ("hip gfx942", "real odd"),
+        ("hip gfx950", "real"),  # and this one
     ],
 )
 def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
@@ -36,6 +37,7 @@ def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
     assert kernels and all(target.split()[1] in kernel["built_for"] for kernel in kernels)
     for kernel in kernels:
         assert kernel["wide_loads"] and kernel["waits"], kernel
+        assert target.startswith("cuda") or kernel["shared"] <= 48 << 10, kernel  # of 64 KiB
         allowed = 32 if target == "cuda 90" and kernel["name"].startswith(WON_WITH_A_SPILL) else 0
         assert kernel["kind"] == "odd" or kernel["spilled"] <= allowed, kernel
         # While the previous kernel runs: no writes ever, and no reads without the promise.

@@ -59,6 +59,14 @@ def test_dtypes(dtype, state_dtype):
     assert_update_is_right(inputs(layer, [3, 1], 3))
 
 
+@pytest.mark.parametrize("starts", [[2, 3, 4], [1, 1, 3], [5, 5, 5]])
+def test_tokens_outside_every_request_give_zero(starts):
+    x = inputs(SMALL, [2, 3], 3) | {"cu_seqlens": slots(*starts)}
+    x["q"].new_empty = lambda size, **on: x["v"].new_full(size or [0], torch.nan, **on)
+    out = assert_update_is_right(x)[0]
+    assert not out[: starts[0]].any() and not out[starts[-1] :].any()
+
+
 @given(
     H=st.integers(1, 2),
     ratio=st.integers(1, 3),

@@ -258,13 +258,22 @@ def test_a_copied_environment_is_reverted_without_touching_the_original(env, mak
     assert env.snapshot() == patched and copy.status(expect=1)["state"] == "stock"
 
 
-@pytest.mark.parametrize("content", [None, b"", b"\xff\xfe", b"[]", b'{"format": 1, "files": 3}'])
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(None, b"", b"\xff\xfe", b"[]", b'{"format": 1, "files": 3}', "v\\u0000", "\\ud800"),
+        pytest.param(b"[" * 100_000, id="deep"),
+    ],
+)
 def test_a_damaged_record_stops_neither_revert_nor_apply(env, content):
     before = env.snapshot()
     for command in ("apply", "revert"):
         env.cli("apply")
         record = env.private / "record.json"
-        record.unlink() if content is None else record.write_bytes(content)
+        if isinstance(content, str):
+            edit(record, '"package": "vllm"', f'"package": "{content}"')
+        else:
+            record.unlink() if content is None else record.write_bytes(content)
         assert "Run `apply` to mend it, or `revert`" in env.status(expect=4)["notes"][0]
         said = env.cli(command)
     assert "missing or damaged" in said and env.snapshot() == before
@@ -297,6 +306,17 @@ def test_a_read_only_install_is_refused_before_any_change(env, monkeypatch):
     with pytest.raises(PatchError, match=r"Cannot write to .*Run this as the user who owns it"):
         apply(locate.probe(VLLM, str(env.python)), "file", force=False, dry_run=False)
     assert env.snapshot() == before
+
+
+def test_dropped_options_are_told_and_status_advises_keeping_them(env):
+    env.cli("apply", "--half-reads")
+    env.install("0.35.0")
+    assert "Run `apply --half-reads` again" in env.status(expect=3)["notes"][0]
+    said = env.cli("apply", "--mode", "plugin")
+    assert "add --half-reads" in said and "add --mode file" in said
+    (env.site / "gdn_decode_vllm_plugin.py").unlink()
+    assert "Run `apply --mode plugin` to mend it" in env.status(expect=4)["notes"][0]
+    assert "add --mode plugin" in env.cli("apply") and "earlier" not in env.cli("apply")
 
 
 def test_runs_at_once_take_turns(env):

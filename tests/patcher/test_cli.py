@@ -21,6 +21,16 @@ def test_status_at_a_glance(env):
     found = env.status()
     assert (found["format"], found["state"], found["python"]) == (1, "patched", str(env.python))
     assert found["replaced"]["packed decode"] == "same code as vLLM 0.35.0"
+    assert "own CUDA kernel" in said
+    assert "own CUDA kernel" not in env.cli("status", VLLM_GDN_DECODE_KERNEL="triton")
+
+
+@pytest.mark.download
+def test_a_lost_tuning_table_fails_a_strict_status(env, tmp_path):
+    env.cli("apply")
+    lost = {"GDN_DECODE_TUNING": str(tmp_path / "lost.json")}
+    assert "lost.json" in env.status(**lost)["notes"][0] and env.status(GDN_DECODE_STRICT="1")
+    assert "lost.json" in env.status(expect=5, GDN_DECODE_STRICT="1", **lost)["obstacles"][0]
 
 
 @pytest.mark.download

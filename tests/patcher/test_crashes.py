@@ -40,12 +40,13 @@ class Fault:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def strikes(self, kind, position, command):
-        self.kind, self.countdown = kind, position
+        self.kind, self.countdown, self.reported = kind, position, False
         try:
             with contextlib.suppress(Killed):
                 command()
         except PatchError as error:
-            assert "Free some space" in str(error)
+            assert "Free some space" in str(error) and "Nothing was changed" in str(error)
+            self.reported = True
         finally:
             struck, self.countdown = self.countdown < 0, None
         return struck
@@ -61,7 +62,9 @@ def installed_fault():
 @pytest.mark.parametrize(
     ("start", "goal"), [*itertools.permutations(["stock", "file", "plugin"], 2), ("older", "file")]
 )
-def test_the_next_run_finishes_the_job(env, tmp_path, monkeypatch, kind, start, goal):
+def test_a_failure_undoes_itself_and_after_a_kill_the_next_run_finishes(
+    env, tmp_path, monkeypatch, kind, start, goal
+):
     env.fla.symlink_to(env.fla.rename(tmp_path / "cached.py"))
     environment = locate.probe(VLLM, str(env.python))
     installed = environment.require_host()
@@ -97,11 +100,15 @@ def test_the_next_run_finishes_the_job(env, tmp_path, monkeypatch, kind, start, 
         clean[state] = env.snapshot()
         whole_files |= {env.fla.read_bytes(), env.layer.read_bytes()}
 
-    for recovery in clean:
+    for recovery in clean if kind == "kill" else [None]:
         for position in itertools.count():
             go_to(start)
+            before = kind != "kill" and env.snapshot()
             if not installed_fault().strikes(kind, position, lambda: go_to(goal)):
                 break
+            if kind != "kill":  # or a library call found another way
+                assert env.snapshot() == (before if installed_fault().reported else clean[goal])
+                continue
             assert {env.fla.read_bytes(), env.layer.read_bytes()} <= whole_files
             for info in env.site.glob("gdn_decode*.dist-info"):
                 assert len(list(info.iterdir())) == 4

@@ -9,17 +9,17 @@ import numpy
 import pytest
 import torch
 
-from gdn_decode import reference
+from gdn_decode import reference, replay
 from gdn_patch.hosts import vllm
 from gdn_patch.measure.accuracy import in_float64
 from gdn_patch.measure.delta_rule.layer import Layer
 from gdn_patch.measure.ops.replay import HALF_READS_ERROR
-from gdn_patch.server import routing
+from gdn_patch.server import fallback
 from gdn_patch.server.vllm import half_reads
 from scripts.host_sources import fetch
 from support import stubs
 from support.envs import edit
-from support.numerics import BF16, DEVICE, FP32, Inputs, assert_close
+from support.numerics import BF16, DEVICE, FP16, FP32, Inputs, assert_close
 
 ROW = vllm.VLLM.rows[-1]
 
@@ -52,11 +52,30 @@ def test_on_a_vllm_that_cannot_use_them(make_env):
 
 
 @pytest.mark.download
-def test_no_force_puts_them_beside_an_unknown_scheduler(env):
-    path = vllm.VLLM.source_path(env.package, ROW.modules["scheduler"])
-    edit(path, "preempted_req = self.running.pop()", "preempted_req = self.running.pop(0)")
-    assert "definition of schedule" in env.cli("apply", "--half-reads", "--force", expect=1)
-    assert "stays stock" not in env.cli("apply")
+@pytest.mark.parametrize(
+    ("role", "old", "new"),
+    [
+        ("scheduler", "preempted_req = self.running.pop()", "preempted_req = self.running.pop(0)"),
+        ("scheduler", "request.num_computed_tokens = 0", "pass"),
+        (
+            "planner",
+            "def get_replayssm_align_block_size(",
+            "def get_replayssm_align_block_size(x, ",
+        ),
+        ("model state", "ctx.run_fused_precopy(", "print("),
+        ("runner", "req_ids = sort_batch_req_ids(", "req_ids = print("),
+        ("runner", "prefill_tokens_np < prefill_len_np", "prefill_tokens_np > prefill_len_np"),
+        ("layer", "vllm_config.num_speculative_tokens > 0", "False"),
+        ("config", "and not self.cache_config.use_kda_recoverssm", "and False"),
+        ("state cache", "def _needs_internal_checkpoint(", "def _needs_internal_checkpoint(x, "),
+    ],
+)
+def test_no_force_puts_them_beside_other_code_that_could_read_a_slot(env, role, old, new):
+    path = vllm.VLLM.source_path(env.package, ROW.modules[role])
+    edit(path, old, new)
+    said = env.cli("apply", "--half-reads", "--force", expect=1)
+    assert "cannot use half reads" in said and path.name in said
+    assert "+ replay decode" in env.cli("apply", "--dry-run")
 
 
 @pytest.fixture
@@ -71,40 +90,64 @@ def planner(monkeypatch):
         return getattr(sys.modules[name], vllm.PLANNER)
 
 
-def build(monkeypatch, plan=None, *, replay=True, state=FP32, policy="fcfs", caching=True):
+def build(monkeypatch, plan=None, **changes):
     class ModelState(SimpleNamespace):
         def prepare_attn(self, input_batch):
             return input_batch
 
     module = SimpleNamespace(MambaHybridModelState=ModelState)
     monkeypatch.setitem(sys.modules, ROW.modules["model state"], module)
-    routing.say_once.cache_clear()
-    config = SimpleNamespace(scheduler_config=SimpleNamespace(policy=policy))
+    fallback.forget()
+    config = stubs.vllm_config(**changes)
     layer = SimpleNamespace(
-        **{"use_replayssm": replay, "head_k_dim": 128, "vllm_config": config},
-        model_config=SimpleNamespace(dtype=BF16),
-        get_state_dtype=lambda: (BF16, state),
-        cache_config=SimpleNamespace(enable_prefix_caching=caching),
+        **{"head_k_dim": 128, "vllm_config": config, "model_config": config.model_config},
+        **{"A_log": torch.zeros(1), "dt_bias": torch.zeros(1, dtype=BF16)},
+        get_state_shape=lambda: [None, (1, 128, 128), (1, 16, 128), (1, 16, 128), (1, 16)],
+        get_state_dtype=lambda: (BF16, FP32, FP16, FP16, FP32),
     )
     config.compilation_config = SimpleNamespace(static_forward_context={"layer": layer})
-    half_reads.layer_init({vllm.PLANNER: plan}, ROW, lambda _: None)(layer)
+    config.device_config = SimpleNamespace(device=DEVICE)
+    namespace = {name: stubs.as_vllms(name, plan) for name in (vllm.PLANNER, vllm.REPLAY)}
+    if plan is print:
+        namespace[vllm.REPLAY] = plan
+    half_reads.layer_init(namespace, ROW, lambda _: None)(layer)
     return layer, ModelState(vllm_config=config, max_num_reqs=4, device=DEVICE)
 
 
 @pytest.mark.parametrize(
-    ("options", "said"), [({"replay": False}, "--use-replayssm"), ({"state": BF16}, "float32")]
+    ("option", "value", "said"),
+    [
+        ("cache__use_replayssm", False, "--use-replayssm"),
+        ("cache__mamba_ssm_cache_dtype", "auto", "float32"),
+        ("scheduler__scheduler_cls", "my.Scheduler", "another class"),
+        ("parallel__worker_cls", "my.Worker", "another class"),
+        ("parallel__nnodes", 2, "one node"),
+        ("parallel__distributed_executor_backend", "ray", "one node"),
+        ("parallel__data_parallel_master_ip", "head", "one node"),
+        ("plan", print, f"other code has replaced {vllm.REPLAY}"),
+    ],
 )
-def test_a_set_up_that_cannot_use_them_gets_a_warning(monkeypatch, caplog, options, said):
-    layer, _ = build(monkeypatch, **options)
+def test_a_set_up_that_cannot_use_them_gets_a_warning(monkeypatch, caplog, option, value, said):
+    layer, _ = build(monkeypatch, **{option: value})
     (record,) = caplog.records
     assert record.levelname == "WARNING" and said in record.message
     assert not hasattr(layer, "_replayssm_decode")
 
 
 def test_priority_scheduling_with_prefix_caching_is_refused(monkeypatch):
-    assert build(monkeypatch, policy="priority", caching=False)[0]._replayssm_decode
+    priority = {"scheduler__policy": "priority"}
+    assert build(monkeypatch, **priority, cache__enable_prefix_caching=False)[0]._replayssm_decode
     with pytest.raises(ValueError, match=r"priority scheduling.*GDN_DECODE_HALF_READS=0"):
-        build(monkeypatch, policy="priority")
+        build(monkeypatch, **priority)
+
+
+@pytest.mark.parametrize("kernel", ["replay", "flush"])
+def test_a_kernel_that_cannot_run_fails_when_the_layer_is_built(monkeypatch, kernel):
+    kernels = {"replay": replay.launcher.kernel, "flush": half_reads.gdn_flush_prompt_rows_kernel}
+    monkeypatch.setattr(replay.launcher, "_ready", {})
+    monkeypatch.setattr(kernels[kernel], "run", mock.Mock(side_effect=OSError("no compiler")))
+    with pytest.raises(RuntimeError, match=r"no compiler.*GDN_DECODE_HALF_READS=0"):
+        build(monkeypatch)
 
 
 @pytest.mark.download

@@ -72,6 +72,16 @@ def test_status_reads_sglang_plugins_as_sglang_does(env, allowed, runs):
     env.status(expect=0 if runs else 5, SGLANG_PLUGINS=allowed)
 
 
+def test_a_model_that_wants_beta_rounded_keeps_sglangs_kernel(env):
+    env.cli("apply")
+    build = "layer.TritonGDNKernel.__init__(layer, round_beta_to_input_dtype={})"
+    assert env.serve(then=build.format(False))["ours"]
+    served = env.serve(then=build.format(True))
+    assert served["kernels"] and not served["ours"] and "beta rounded" in served["log"][-1]
+    edit(env.layer, "round_beta_to_input_dtype: bool = False", "round_beta: bool = False")
+    assert "definition of __init__" in env.cli("apply", "--force", expect=1)
+
+
 def test_refusals_change_nothing(env):
     edit(env.fla, "tl.sigmoid(b_val)", "2 * tl.sigmoid(b_val)")
     before = env.snapshot()

@@ -44,6 +44,20 @@ def test_modules_that_loaded_before_the_plugin_get_ours(env, order):
     assert served["ours"] and served["backend"]
 
 
+def test_an_import_hook_without_find_spec_is_passed_over(env):
+    env.cli("apply", "--mode", "plugin")
+    hook = "type('Old', (), {'find_module': lambda *_: None})()"
+    assert env.serve(first=f"import sys; sys.meta_path.insert(0, {hook})")["ours"]
+
+
+def test_with_one_block_gone_the_others_do_nothing(env):
+    original = env.layer.read_bytes()
+    env.cli("apply")
+    env.layer.write_bytes(original)
+    served = env.serve()
+    assert not served["ours"] and not served["backend"] and "lost its block" in served["log"][0]
+
+
 def test_the_plugin_survives_upgrades_and_checks_each_one(make_env):
     env = make_env("0.21.0")
     env.cli("apply", "--mode", "plugin")

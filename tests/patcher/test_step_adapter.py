@@ -12,9 +12,10 @@ from gdn_decode.tuning import always
 from gdn_patch.hosts import vllm
 from gdn_patch.measure.accuracy import in_float64
 from gdn_patch.measure.delta_rule.layer import Layer
-from gdn_patch.server import routing
+from gdn_patch.server import fallback
 from gdn_patch.server.vllm import step as vllm_step
 from support.numerics import DEVICE, Inputs, assert_close
+from support.stubs import as_vllms
 
 ROW, LAYER = vllm.VLLM.rows[-1], Layer(1, 2)
 
@@ -25,6 +26,7 @@ class Host:
     def __init__(self, monkeypatch, width=4):
         self.x = x = Inputs(LAYER, DEVICE).step(17, width)
         self.ran, self.graph_mode = [], "FULL"
+        norm = as_vllms(vllm.NORM_AND_QUANT, lambda **_: self.ran.append("norm"))
         self.layer = SimpleNamespace(
             **{"A_log": x["A_log"], "dt_bias": x["dt_bias"], "head_k_dim": 128},
             kv_cache=(x["conv_state"].mT, x["state"]),
@@ -33,18 +35,20 @@ class Host:
             norm=SimpleNamespace(
                 weight=x["norm_weight"], eps=1e-6, activation="silu", norm_before_gate=True
             ),
-            _fused_gdn_gated_rms_norm=(norm := lambda **_: self.ran.append("norm")),
+            _fused_gdn_gated_rms_norm=norm,
             **{"gqa_interleaved_layout": False, "enable_fused_gdn_spec_decode": False},
             out_proj="bf16",
             vllm_config=SimpleNamespace(compilation_config=SimpleNamespace(mode=0)),
         )
         model = SimpleNamespace(get_input_quant_key=str, kFp8StaticTensorSym="fp8")
         setattr(model, vllm.NORM_AND_QUANT, norm)
+        setattr(model, vllm.NORM, as_vllms(vllm.NORM, None))
         monkeypatch.setitem(sys.modules, ROW.modules["model"], model)
         monkeypatch.setattr(vllm_step, "ours_runs", lambda *_: always(True))
-        self.decode = vllm_step.fused(
-            {"get_forward_context": self.context}, ROW, True, lambda *_: self.ran.append("separate")
-        )
+        namespace = {name: as_vllms(name, None) for name in (vllm.CONV, vllm.PACKED)}
+        namespace["get_forward_context"] = self.context
+        stock = as_vllms(vllm.DECODE, lambda *_: self.ran.append("separate"))
+        self.decode = vllm_step.fused(namespace, ROW, True, stock)
 
     def context(self):
         return SimpleNamespace(cudagraph_runtime_mode=SimpleNamespace(name=self.graph_mode))
@@ -62,8 +66,9 @@ class Host:
 @pytest.fixture
 def host(monkeypatch, caplog):
     caplog.set_level(logging.INFO)
-    routing.say_once.cache_clear()
-    return Host(monkeypatch)
+    fallback.forget()
+    yield Host(monkeypatch)
+    fallback.forget()
 
 
 def test_the_norm_runs_exactly_once_and_reads_z_from_the_projection(host, caplog):
@@ -91,12 +96,21 @@ def test_the_norm_runs_exactly_once_and_reads_z_from_the_projection(host, caplog
         ("enable_fused_gdn_spec_decode", True, "its own operator"),
         ("vllm_config", SimpleNamespace(compilation_config=SimpleNamespace(mode=3)), "compiles"),
         ("norm", SimpleNamespace(norm_before_gate=False), "another kind"),
+        ("forward_cuda", lambda: "a plugin's", "other code has replaced forward_cuda"),
     ],
 )
 def test_where_the_norm_stays_vllms(host, caplog, name, value, said):
     setattr(host.layer, name, value)
     host.step(1)
     assert host.step(1) == ["norm"] and said in caplog.text
+
+
+def test_a_step_that_fails_while_serving_leaves_the_norm_to_vllm(host, monkeypatch, caplog):
+    host.step(1)
+    assert host.step(1) == []
+    monkeypatch.setattr(vllm_step.kernels, "decode_step", lambda *_, **__: 1 / 0)
+    assert host.step(1) == host.step(1) == ["separate", "norm"]
+    assert [record.levelname for record in caplog.records].count("WARNING") == 1
 
 
 @pytest.mark.parametrize("said", ["use-replayssm", "relu", "got 5", "not measured", "INVARIANT"])

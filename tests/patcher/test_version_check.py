@@ -1,10 +1,11 @@
 import ast
 import json
+import re
 import shutil
 
 import pytest
 
-from gdn_patch.hosts.vllm import PACKED
+from gdn_patch.hosts.vllm import PACKED, VLLM
 from support.envs import edit
 
 pytestmark = pytest.mark.download
@@ -25,7 +26,9 @@ def test_too_old_is_refused_even_by_force(make_env):
     assert_refused(make_env("0.17.1"), "vLLM 0.17.1 is too old", "--force")
 
 
-@pytest.mark.parametrize("version", ["0.36.0", "0.35.1rc1.dev7+gabc123", "0.1.dev9001", "custom"])
+@pytest.mark.parametrize(
+    "version", ["0.36.0", "0.35.1rc1.dev7+gabc123", "0.1.dev9001", "0.0.0+my", "custom"]
+)
 def test_an_unseen_version_with_tested_code_goes_in(env, version):
     env.relabel(version)
     assert "packed decode: same code as vLLM 0.35.0" in env.cli("apply")
@@ -81,6 +84,46 @@ def test_a_fork_that_keeps_the_version_number_is_told_by_its_code(env, file, old
 def test_force_does_not_override_a_missing_or_different_function(env, file, old, new, message):
     edit(getattr(env, file), old, new)
     assert_refused(env, message, "--force")
+
+
+@pytest.mark.parametrize(
+    ("version", "role", "old", "new", "name"),
+    [
+        ("0.27.1", "fla", "state_idx <= 0", "state_idx < 0", "packed decode"),
+        ("0.19.1", "fla", "state_idx < 0", "state_idx < -1", "packed decode"),
+        ("0.35.0", "fla", "state_indices=ssm_state_indices", "state_indices=b", "packed decode"),
+        ("0.35.0", "tokens", "state_idx > 0", "state_idx >= 0", "speculative and mixed batches"),
+        ("0.35.0", "replay", "state_idx <= 0", "state_idx < 0", "replay decode"),
+        ("0.35.0", "conv", "int = NULL_BLOCK_ID", "int = -1", "fused step"),
+        ("0.35.0", "conv", "if HAS_NULL_BLOCK:", "if False:", "fused step"),
+        ("0.35.0", "layer", "validate_data=False,", "null_block_id=-1,", "fused step"),
+    ],
+)
+def test_force_never_covers_another_padding_rule(make_env, version, role, old, new, name):
+    env = make_env(version)
+    edit(VLLM.source_path(env.package, env.row.modules[role]), old, new)
+    said = env.cli("apply", "--force", "--dry-run", expect=int(role == "fla"))
+    assert re.search(f"{name}( stays stock)?: no tested release matches .*the padding of", said)
+    assert "--force overrides" not in said
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("a=a_or_z_out,", "a=a_or_z_out.clone(),"),
+        ("op_func=qwen_gdn_attention_core,", "op_func=print,"),
+        ("self.vllm_config = vllm_config", "self.config = vllm_config"),
+    ],
+)
+def test_the_fused_norm_needs_the_operator_and_the_layer_as_tested(env, old, new):
+    edit(env.layer, old, new)
+    assert "fused norm stays stock" in env.cli("apply", "--force", "--dry-run")
+
+
+def test_an_old_releases_code_goes_in_under_any_number(make_env):
+    env = make_env("0.27.1")
+    env.relabel("0.0.0+mybuild")
+    assert "packed decode: same code as vLLM 0.27" in env.cli("apply")
 
 
 def test_a_moved_module_is_refused(env):

@@ -113,16 +113,24 @@ def one_token_chunks_without_the_flush(driver):
         one_token_chunks(driver)
 
 
-def compiled_variants():
-    modules = gdn_decode.packed, gdn_decode.step, gdn_decode.tokens, gdn_decode.replay
-    kernels = [m.launcher.kernel for m in modules] + [half_reads.gdn_flush_prompt_rows_kernel]
+def compiled_variants(names=("packed", "step", "tokens", "replay")):
+    kernels = [getattr(gdn_decode, name).launcher.kernel for name in names]
+    kernels += [half_reads.gdn_flush_prompt_rows_kernel]
     return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
 
 
 def main(job, result):
     gdn_patch.patch()
+    if job["broken"]:
+        gdn_decode.launch.Launcher.compile = mock.Mock(side_effect=RuntimeError("ptxas failed"))
+    try_kernels, tried = half_reads._try_kernels, []
+    half_reads._try_kernels = lambda x: (
+        try_kernels(x),
+        tried.append(compiled_variants(["replay"])),
+    )
     driver = Driver(job["model"], job["options"])
     at_start, report = compiled_variants(), {"scenarios": {}}
+    report["compiled_after_the_trial"] = tried and compiled_variants(["replay"]) - tried[0]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         arrivals(driver)
     report["kernels"] = sorted({event.name for event in profile.events()})

@@ -53,6 +53,7 @@ def environ_without_interpreter():
 
 def neutral_environ():
     ours = ("VLLM_", "SGLANG_", "GDN_DECODE_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    ours += ("VIRTUAL_ENV", "CONDA_PREFIX")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return kept | {"GDN_DECODE_TUNING": NO_TUNING}
 
@@ -167,9 +168,13 @@ class Env:
     def status(self, expect=0, **variables):
         return json.loads(self.cli("status", "--json", expect=expect, **variables))
 
-    def serve(self, *actions, **variables):
-        """Start a process as a worker would, decode one token through the layer, and report."""
+    def serve(self, *actions, first="", then="", **variables):
+        """Start a process as a worker would, decode one token through the layer, and report.
+
+        The code `first` runs before any plugin loads, and `then` once `layer` is imported.
+        """
         job = {"modules": dict(self.row.modules), "actions": ["stub", *actions]}
+        job |= {"first": first, "then": then}
         server = fork_server()
         with tempfile.NamedTemporaryFile("r") as file:
             job |= {"site": str(self.site), "variables": variables, "output": file.name}

@@ -2,8 +2,9 @@
 
 import sys
 from importlib.machinery import ModuleSpec
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 
+import torch
 import triton
 
 
@@ -52,7 +53,7 @@ class Finder:
         self.packages = packages
 
     def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in self.packages:
+        if any(f"{name}.".startswith(f"{package}.") for package in self.packages):
             return ModuleSpec(name, self, is_package=True)
 
     def create_module(self, spec):
@@ -62,6 +63,41 @@ class Finder:
         pass
 
 
+def as_vllms(name, function):
+    """A function that passes for vLLM's own."""
+    exec(
+        f"def {name}(*a, **k): return run(*a, **k)",
+        names := {"__name__": "vllm.x", "run": function},
+    )
+    return names[name]
+
+
+def vllm_config(**changes):
+    """One under which half reads run. A key is PART__FIELD."""
+    parts = {
+        "model": {
+            **{"dtype": torch.bfloat16, "is_diffusion": False},
+            "hf_text_config": SimpleNamespace(linear_key_head_dim=128),
+        },
+        "cache": {
+            **{"use_replayssm": True, "enable_prefix_caching": True},
+            **{"mamba_ssm_cache_dtype": "float32", "mamba_cache_dtype": "auto"},
+        },
+        "scheduler": {"policy": "fcfs", "scheduler_cls": None},
+        "parallel": {
+            **{"nnodes": 1, "distributed_executor_backend": "mp"},
+            "data_parallel_master_ip": "127.0.0.1",
+            "worker_cls": "vllm.v1.worker.gpu_worker.Worker",
+        },
+    }
+    for key, value in changes.items():
+        part, field = key.split("__")
+        parts[part][field] = value
+    configs = {f"{part}_config": SimpleNamespace(**fields) for part, fields in parts.items()}
+    return SimpleNamespace(**configs, is_mm_encoder_only=False)
+
+
 def install():
-    sys.meta_path.insert(0, Finder("transformers"))  # the real one would import `kernels`
+    only_read = "vllm.config", "vllm.v1.attention.backends.utils"  # on disk for the version check
+    sys.meta_path.insert(0, Finder("transformers", *only_read))  # the first would import `kernels`
     sys.meta_path.append(Finder("vllm", "sglang"))  # asked only for modules that are not on disk

@@ -9,6 +9,7 @@ from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import interpreter
+import stubs
 import torch
 import triton
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
@@ -138,16 +139,17 @@ def run(module, actions):
 
 
 def ask_for_streaming_input():
-    """Of three engines: Qwen with replay, another model with it, and Qwen without."""
+    """Of an engine with half reads, then of three without."""
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    qwen, other = SimpleNamespace(linear_num_value_heads=32), SimpleNamespace()
-    for replay, model in ((True, qwen), (True, other), (False, qwen)):
-        cache = SimpleNamespace(use_replayssm=replay)
-        engine = SimpleNamespace(
-            vllm_config=SimpleNamespace(is_mm_encoder_only=False, cache_config=cache),
-            model_config=SimpleNamespace(is_diffusion=False, hf_text_config=model),
-        )
+    for changes in (
+        {},
+        {"model__hf_text_config": SimpleNamespace()},
+        {"cache__use_replayssm": False},
+        {"cache__mamba_ssm_cache_dtype": "auto"},
+    ):
+        config = stubs.vllm_config(**changes)
+        engine = SimpleNamespace(vllm_config=config, model_config=config.model_config)
         try:
             AsyncLLM._validate_resumable_request(engine)
             yield "served"
@@ -158,8 +160,6 @@ def ask_for_streaming_input():
 def main(job):
     fla, actions = job["modules"]["fla"], job["actions"]
     if "stub" in actions:
-        import stubs
-
         stubs.install()
     logging.basicConfig(level=logging.INFO)
 
@@ -171,7 +171,8 @@ def main(job):
     if "backend first" in actions:
         exec(backend_import, vars(backend))
     if "layer first" in actions:
-        importlib.import_module(job["modules"]["layer"])
+        layer = importlib.import_module(job["modules"]["layer"])
+    exec(job.get("first", ""), {"layer": layer if "layer first" in actions else None})
     if is_sglang:
         importlib.import_module("sglang.srt.plugins").load_plugins()
     else:
@@ -187,6 +188,7 @@ def main(job):
     interpreter.skip_idle_work()
     mend_the_interpreter(sys.modules[fla])
     launched = record_launches()
+    exec(job.get("then", ""), {"layer": layer, "launched": launched})
     values = run_sglang(layer) if is_sglang else run(layer, actions)
     report = {
         "kernels": launched,

@@ -49,9 +49,40 @@ def test_the_state_has_the_dtype_that_the_host_would_give_it(folder, monkeypatch
 
 
 @pytest.mark.parametrize(
+    ("architecture", "dtype", "state"),
+    [
+        ("Qwen3_5MoeForConditionalGeneration", "bfloat16", FP32),
+        ("MiniCPMV4_6ForConditionalGeneration", "bfloat16", BF16),
+        ("MiniCPMV4_6ForConditionalGeneration", "float32", BF16),
+        ("Qwen3NextForCausalLM", "float16", FP16),
+    ],
+)
+def test_vllm_reads_the_states_dtype_only_for_some_architectures(
+    folder, architecture, dtype, state
+):
+    text = TEXT | {"model_type": "qwen3_5_text", "dtype": dtype}
+    config = {"architectures": [architecture], "text_config": text}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert chosen_layers(str(folder), 1, [], VLLM)[0].state_dtype == state
+
+
+@pytest.mark.parametrize(
+    ("start", "size"), [(b"GGUF", 16 << 30), (b"[" * 100_000, 100_000)], ids=["weights", "deep"]
+)
+def test_a_file_that_is_no_config_is_refused_at_once(tmp_path, start, size):
+    with (path := tmp_path / "model").open("wb") as file:
+        file.write(start)
+        file.truncate(size)
+    with pytest.raises(PatchError, match="not a model's config"):
+        chosen_layers(str(path), 1, [], VLLM)
+    path.unlink()
+
+
+@pytest.mark.parametrize(
     ("config", "tp", "heads", "said"),
     [
         ({"model_type": "llama"}, 1, [], "no Gated DeltaNet layers"),
+        (TEXT | {"hidden_size": None}, 1, [], "needs a positive integer hidden_size"),
         ([1], 1, [], "not a model's config"),
         (TEXT | {"linear_key_head_dim": 512}, 1, [], "at most 256"),
         (TEXT, 3, [], "--tp 3 does not divide"),

@@ -10,12 +10,13 @@ from gdn_decode import tuning
 from gdn_decode.delta_rule.schedule import Schedule
 from gdn_decode.schedule import H100, INTERPRETER, Gpu
 from gdn_decode.tuning import always
-from gdn_patch.hosts.vllm import VLLM
+from gdn_patch.hosts.vllm import PACKED, VLLM
 from gdn_patch.measure.delta_rule.layer import Layer
-from gdn_patch.server import routing
+from gdn_patch.server import fallback, routing
 from gdn_patch.server.packed import routed
 from gdn_patch.tune import store
-from support.numerics import DEVICE, Inputs, assert_packed_is_right
+from support.numerics import DEVICE, Inputs
+from support.stubs import as_vllms
 from support.tables import table
 
 SIZES = (1, 2, 16, 16)  # as in worker.py
@@ -46,7 +47,7 @@ def test_the_two_replay_kernels_can_take_turns_within_a_cycle(env, path):
     stock = env.serve("changing batches")
     env.cli("apply")
     served = env.serve("changing batches", **write(path, replay=ONE_ROW))
-    assert who(served)[3:] == "os" + "osos" + "soso"  # first both warm up, on padding
+    assert who(served)[3:] == "s" + "osos" + "soso"  # first stock warms up, on padding
     assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
 
 
@@ -62,7 +63,7 @@ def test_a_damaged_table_is_one_warning(env, path):
 def fresh(path, caplog):
     caplog.set_level(logging.INFO)
     routing.ours_runs.cache_clear()
-    routing.say_once.cache_clear()
+    fallback.forget()
     yield
     routing.ours_runs.cache_clear()
 
@@ -75,7 +76,7 @@ def test_batch_invariance_gets_one_kernel_for_all_batches(
     store.save(table(gpu.name, SIZES, packed=ONE_ROW))
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
     seen = []
-    packed = routed(VLLM, VLLM.rows[-1], lambda **x: seen.append(len(x["mixed_qkv"])))
+    packed = routed(VLLM, VLLM.rows[-1], as_vllms(PACKED, lambda **x: seen.append(len(x["a"]))))
     for batch in (1, 2, 1):
         packed(**Inputs(Layer(*SIZES), DEVICE).packed(batch))
     assert seen == stock_rows
@@ -87,10 +88,24 @@ def test_arguments_that_only_the_host_knows_go_to_the_host(fresh, more, named):
     assert packed(*[None] * 10, *more, **named) == "stock"
 
 
-def test_a_host_can_compile_through_the_routing(fresh):
-    packed = routed(VLLM, VLLM.rows[-1], stock=None)
+def test_a_host_that_traces_the_call_gets_its_own_kernel_in_one_graph(fresh):
+    packed = routed(VLLM, VLLM.rows[-1], lambda **x: x["out"].fill_(7))
     compiled = torch.compile(packed, fullgraph=True, backend="aot_eager")
-    assert_packed_is_right(Inputs(Layer(*SIZES), DEVICE).packed(2), compiled)
+    assert compiled(**Inputs(Layer(*SIZES), DEVICE).packed(2)).eq(7).all()
+
+
+@pytest.mark.parametrize(("batch", "expected"), [(1, "so"), (2, "sos")])
+def test_in_the_warm_up_a_prefetch_follows_only_the_hosts_kernel(
+    fresh, monkeypatch, batch, expected
+):
+    store.save(
+        table(routing.kernels.launch.gpu_of(torch.device(DEVICE)).name, SIZES, packed=ONE_ROW)
+    )
+    ran = []
+    monkeypatch.setattr(routing.kernels.packed, "launcher", lambda _: ran.append("o"))
+    stock = as_vllms(PACKED, lambda **_: ran.append("s"))
+    routed(VLLM, VLLM.rows[-1], stock, prefetch=True)(**Inputs(Layer(*SIZES), DEVICE).packed(batch))
+    assert "".join(ran) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Triton kernels for the decode step of Gated DeltaNet."""
 
-from . import aliases, layers, reference  # noqa: F401
+from . import _namespace, aliases, layers, reference  # noqa: F401 (`_namespace` comes first)
 from .decoder import ReplayDecoder
 from .layout import UnsupportedError
 from .packed import fused_recurrent_gated_delta_rule_packed_decode

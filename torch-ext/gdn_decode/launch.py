@@ -15,22 +15,19 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 import triton
 from torch import Tensor
-from torch.torch_version import TorchVersion
 
+from ._ops import add_op_namespace_prefix
 from .layout import UnsupportedError
 from .schedule import INTERPRETER, Gpu, ScheduleT
 from .tuning import AnySchedule, Ranges
 
-if TorchVersion(triton.__version__) < "3.6":
+if [int(number) for number in re.findall(r"\d+", triton.__version__)[:2]] < [3, 6]:
     raise ImportError(
         f"gdn-decode needs Triton 3.6 or newer, and {triton.__version__} is installed"
     )
 
 # Triton reads this when a kernel is defined, so a later change must not count here either.
 INTERPRETED: bool = triton.knobs.runtime.interpret
-
-# Each copy of this package in a process (pip, Hub, patched server) needs its own operators.
-OP_NAMESPACE = re.sub(r"\W", "_", __name__.rpartition(".")[0])
 
 _MAX_REMEMBERED = 8192
 
@@ -112,7 +109,7 @@ class Launcher(Generic[CallT]):
         signature = inspect.signature(call_type).replace(return_annotation=None)
         operator.__signature__ = signature  # type: ignore[attr-defined]
         self._op = torch.library.custom_op(
-            f"{OP_NAMESPACE}::{name}", operator, mutates_args=written
+            add_op_namespace_prefix(name), operator, mutates_args=written
         )
 
     def __call__(self, call: CallT) -> None:
@@ -143,8 +140,13 @@ class Launcher(Generic[CallT]):
             return self.kernel[(plan.chosen.programs,)](*tensors, *floats, **plan.chosen.arguments)
         if device.type == "cpu":
             return self.on_cpu(call)
-        with torch.cuda.device(device):
-            ready = self._load(plan, call, device.index)
+        try:
+            with torch.cuda.device(device):
+                ready = self._load(plan, call, device.index)
+        except UnsupportedError:
+            raise
+        except ValueError as error:  # callers take that kind for a fault in their arguments
+            raise RuntimeError(f"Triton could not build the kernel: {error}") from error
         if len(self._ready) >= _MAX_REMEMBERED:
             self._ready.clear()
         self._ready[key] = ready

@@ -1,6 +1,7 @@
 """One rank's share of a Gated DeltaNet layer, from a model's config or from head counts."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -57,17 +58,19 @@ class Layer:
 def _state_dtype(choice: Choice) -> torch.dtype:
     """The one that the host gives this model by default."""
     rule, config = choice.host.state_dtype, choice.config
-    ignored = config.get("model_type") in rule.config_ignored_for
-    configured = None if ignored else config.get("mamba_ssm_dtype")
+    kind = str(config.get("architectures") or config.get("model_type"))
+    configured = re.search(rule.config_read_for, kind) and config.get("mamba_ssm_dtype")
     named = (rule.variable and os.environ.get(rule.variable)) or configured or rule.default
     return named_dtype(named) or choice.dtype
 
 
 def _from_config(choice: Choice) -> Layer:
     model, config, tp = choice.model, choice.config, choice.tp
+    if not any(name.startswith("linear_") and name in config for name in _SIZES):
+        raise PatchError(f"{model} has no Gated DeltaNet layers. {REMEDY}")
     for name in _SIZES:
         if type(config.get(name)) is not int or config[name] < 1:
-            raise PatchError(f"{model} has no Gated DeltaNet layers: it lacks {name}. {REMEDY}")
+            raise PatchError(f"The config of {model} needs a positive integer {name}. {REMEDY}")
     H, HV, K, V, hidden = (config[name] for name in _SIZES)
     if HV % H or max(K, V) > MAX_HEAD_SIZE:
         raise PatchError(

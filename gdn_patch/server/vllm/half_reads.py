@@ -7,12 +7,15 @@ vLLM 0.35 would read such a slot in three cases:
 - With priority scheduling and prefix caching, a step can be cancelled after its block was
   hashed, so the block is cached unflushed. That set-up is refused.
 
+Nor can vLLM's kernel take over from ours, so ours are tried when a layer is built.
+
 The choice is made per layer when it is built, and `unpatch` leaves built layers as they are.
 """
 
 import functools
 import importlib
 import logging
+import os
 from typing import Any
 
 import torch
@@ -20,13 +23,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ... import settings
 from ...hosts import vllm
 from ...hosts.table import Row
-from .. import rebind
+from .. import plugins, rebind
+from ..fallback import say_once
 from ..rebind import Function
-from ..routing import kernels, say_once
+from ..routing import kernels
 from ..seam import Loaded
-from .layer import replace_method
+from .layer import methods, replace_method
 
 _REMEDY = "or start the server with GDN_DECODE_HALF_READS=0."
 _MASK = "_gdn_decode_in_prompt"  # int8 [requests], on an engine's model state and its layers
@@ -53,6 +58,13 @@ def gdn_flush_prompt_rows_kernel(
     tl.store(counts_ptr + slot, 0, marked)
 
 
+def _flush_prompt_rows(in_prompt: Tensor, indices: Tensor, flush: Tensor, counts: Tensor) -> None:
+    rows = min(len(indices), len(in_prompt))
+    gdn_flush_prompt_rows_kernel[(triton.cdiv(rows, _BLOCK),)](
+        in_prompt, indices, flush, counts, indices.stride(0), rows, len(counts), _BLOCK
+    )
+
+
 def _decode(
     plan: Function,
     layer: Any,
@@ -66,15 +78,27 @@ def _decode(
     """In place of the layer's `_replayssm_decode`."""
     position, flush = metadata.write_pos_d, metadata.is_flush_d
     if layer._plans_replayssm_decode:
-        counts, in_prompt = layer._replayssm_ring_start, vars(layer)[_MASK]
+        counts = layer._replayssm_ring_start
         blocks = metadata.replayssm_seq_lens_d, metadata.replayssm_align_block_size
         plan(counts, indices, position, flush, layer.replayssm_buffer_len, *blocks)
-        rows = min(len(indices), len(in_prompt))
-        gdn_flush_prompt_rows_kernel[(triton.cdiv(rows, _BLOCK),)](
-            in_prompt, indices, flush, counts, indices.stride(0), rows, len(counts), _BLOCK
-        )
+        _flush_prompt_rows(vars(layer)[_MASK], indices, flush, counts)
     token: tuple = (mixed_qkv, a, b, layer.A_log, layer.dt_bias, layer.head_k_dim**-0.5)
     arguments: tuple = (*token, *layer.kv_cache[1:], out, indices, position, flush, True)
+    kernels.fused_recurrent_gated_delta_rule_replayssm(*arguments, half_reads=True)
+
+
+def _try_kernels(layer: Any) -> None:
+    """On a padded row, with the dtypes and alignments that serving will have."""
+    zeros = functools.partial(torch.zeros, device=layer.vllm_config.device_config.device)
+    layouts = zip(layer.get_state_shape()[1:], layer.get_state_dtype()[1:], strict=True)
+    pools = [zeros(1, *shape, dtype=dtype) for shape, dtype in layouts]
+    (_, HV, V, K), H, dtype = pools[0].shape, pools[2].shape[1], layer.model_config.dtype
+    qkv, gate = zeros(1, 2 * H * K + HV * V, dtype=dtype), zeros(1, HV, dtype=dtype)
+    weights = (zeros(HV, dtype=weight.dtype) for weight in (layer.A_log, layer.dt_bias))
+    number, flag = zeros(1, dtype=torch.int32), zeros(1, dtype=torch.int8)
+    _flush_prompt_rows(flag, number, flag, number)
+    out = zeros(1, 1, HV, V, dtype=dtype)
+    arguments: tuple = (qkv, gate, gate, *weights, 1.0, *pools, out, number, number, flag, True)
     kernels.fused_recurrent_gated_delta_rule_replayssm(*arguments, half_reads=True)
 
 
@@ -94,7 +118,9 @@ class _PromptRows:
             self.mask.zero_()
         self.is_clear = not marked.any()
         if not self.is_clear:
-            self.mask[: len(marked)].copy_(torch.from_numpy(marked).char(), non_blocking=True)
+            staged = torch.tensor(marked, dtype=torch.int8)
+            staged = staged.pin_memory() if self.mask.is_cuda else staged  # or the copy would wait
+            self.mask[: len(marked)].copy_(staged, non_blocking=True)
 
 
 @functools.cache
@@ -111,28 +137,50 @@ def _watch_batches(state_class: Any) -> None:
     state_class.prepare_attn = prepare_attn
 
 
-def _why_not(layer: Any) -> str | None:
-    if not layer.use_replayssm:
+def _why_not(config: Any) -> str | None:
+    """From vLLM's config alone, so that the frontend and each worker agree."""
+    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    if not cache.use_replayssm:
         return "they need vLLM's --use-replayssm"
-    try:
-        inputs, state = layer.model_config.dtype, layer.get_state_dtype()[1]
-        kernels.replay.check_half_reads(inputs, state, layer.head_k_dim)
-    except kernels.UnsupportedError as error:
-        return str(error)
+    key_size = getattr(model.hf_text_config, "linear_key_head_dim", None)
+    state = cache.mamba_ssm_cache_dtype
+    state = cache.mamba_cache_dtype if state == "auto" else state
+    if (model.dtype, getattr(torch, state, None), key_size) != kernels.replay.HALF_READS_NEEDS:
+        return "they need a bfloat16 model with a float32 state and keys of 128"
+    if config.scheduler_config.scheduler_cls or parallel.worker_cls != vllm.WORKER:
+        return "a scheduler or worker of another class could read a split slot"
+    if (
+        parallel.nnodes > 1
+        or parallel.distributed_executor_backend not in ("uni", "mp")
+        or parallel.data_parallel_master_ip != "127.0.0.1"
+        or settings.is_on(os.environ, "VLLM_USE_RUST_FRONTEND")
+    ):
+        return "they need one node and the Python frontend, since others may not be patched"
     return None
 
 
 def layer_init(namespace: dict[str, Any], row: Row, stock: Function) -> Function:
     def init(self: Any, *arguments: Any, **named: Any) -> None:
         stock(self, *arguments, **named)
-        if why := _why_not(self):
+        config = self.vllm_config
+        if why := _why_not(config):
             return say_once(vllm.VLLM, f"runs without half reads: {why}", logging.WARNING)
-        scheduling = self.vllm_config.scheduler_config
-        if scheduling.policy != "fcfs" and self.cache_config.enable_prefix_caching:
+        readers = methods(self, vllm.CORE, vllm.DECODE, vllm.REPLAY_STEP)
+        readers |= {name: namespace[name] for name in (vllm.REPLAY, vllm.PLANNER)}
+        if plugins.changed(vllm.VLLM, vllm.HALF_READS, readers):
+            return None
+        if config.scheduler_config.policy != "fcfs" and config.cache_config.enable_prefix_caching:
             raise ValueError(
                 "gdn-decode's half reads cannot run with both priority scheduling and prefix "
                 f"caching, which could cache an unfinished state. Turn one off, {_REMEDY}"
             )
+        try:
+            _try_kernels(self)
+        except Exception as error:
+            raise RuntimeError(
+                f"gdn-decode's half reads cannot run on this GPU ({error}). "
+                f"Run its `tune`, {_REMEDY}"
+            ) from error
         _watch_batches(importlib.import_module(row.modules["model state"]).MambaHybridModelState)
         vars(self)[_MASK] = None
         self._replayssm_decode = functools.partial(_decode, namespace[vllm.PLANNER], self)
@@ -151,8 +199,7 @@ def refuse_streaming_input(frontend: Loaded) -> None:
     def wrap(stock: Function) -> Function:
         def check(engine: Any) -> None:
             stock(engine)
-            has_gdn = hasattr(engine.model_config.hf_text_config, "linear_num_value_heads")
-            if has_gdn and engine.vllm_config.cache_config.use_replayssm:
+            if not _why_not(engine.vllm_config):
                 raise namespace["VLLMValidationError"](
                     "gdn-decode's half reads cannot serve streaming input. Send each prompt "
                     f"whole, {_REMEDY}"

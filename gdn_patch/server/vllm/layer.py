@@ -1,10 +1,16 @@
-"""The two ways to replace something that vLLM's GDN layer runs."""
+"""Finds and replaces what vLLM's GDN layer runs."""
 
 import importlib
+from typing import Any
 
 from ...hosts import vllm
 from .. import rebind
 from ..seam import Loaded
+
+
+def methods(layer: Any, *names: str) -> dict[str, Any]:
+    """As a built layer has them: a plugin's subclass may override them."""
+    return {name: getattr(layer, name) for name in names if hasattr(layer, name)}
 
 
 def replace_method(layer: Loaded, name: str, wrap: rebind.Wrap) -> None:

@@ -12,5 +12,7 @@ from .layer import replace_function
 def attach(layer: Loaded) -> None:
     ours = kernels.fused_recurrent_gated_delta_rule_replayssm
     describe = partial(packed.describe, kernels.replay.schedules.FULL_READS)
-    wrap = partial(route, layer.host, ours, describe, first_slot=layer.row.first_slot)
+    wrap = partial(
+        route, layer.host, vllm.REPLAY_DECODE, ours, describe, first_slot=layer.row.first_slot
+    )
     replace_function(layer, "replay", vllm.REPLAY, wrap)

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from ...hosts import vllm
 from ...hosts.table import Row
+from .. import plugins
+from ..fallback import or_stock, say_once
 from ..packed import shape_of
 from ..rebind import Function
-from ..routing import kernels, ours_runs, say_once, wants_invariance
+from ..routing import kernels, ours_runs, wants_invariance
 from ..seam import Loaded
-from .layer import replace_method
+from .layer import methods, replace_method
 
 _NORM = "_fused_gdn_gated_rms_norm"  # the layer's attribute
 _PLAN = "_gdn_decode_step"
@@ -47,6 +49,10 @@ def _why_no_norm(layer: Any, row: Row) -> str | None:
         return "vLLM fuses it with FP8 quantisation"
     if not layer.norm.norm_before_gate or layer.norm.activation not in ("silu", "sigmoid"):
         return "its gate is of another kind"
+    around = methods(layer, "forward", "forward_cuda", vllm.CORE, vllm.DECODE)
+    norms = {name: getattr(model, name) for name in (vllm.NORM_AND_QUANT, vllm.NORM)}
+    if plugins.changed(vllm.VLLM, vllm.FUSED_NORM, around | norms):
+        return "other code would see the core's output, or has its own norm"
     return None
 
 
@@ -140,7 +146,10 @@ def fused(namespace: dict[str, Any], row: Row, may_norm: bool, stock: Function) 
         core_attn_out: Tensor,
         attn_metadata: Any,
         virtual_engine: int | None = None,
-    ) -> None:
+    ) -> Any:
+        bypassed = {name: namespace[name] for name in (vllm.CONV, vllm.PACKED)}
+        if plugins.changed(vllm.VLLM, vllm.FUSED_STEP, {vllm.DECODE: stock, **bypassed}):
+            return NotImplemented
         batch = _Rows(mixed_qkv, b, a, core_attn_out)
         count, indices = (
             attn_metadata.num_actual_tokens,
@@ -162,10 +171,10 @@ def fused(namespace: dict[str, Any], row: Row, may_norm: bool, stock: Function) 
             _step(self, arguments, batch, indices[:count], plan)
             if plan.with_norm:
                 _skip_next_norm(self)
-            return
-        stock(self, *batch, attn_metadata, *([] if virtual_engine is None else [virtual_engine]))
+            return None
+        return NotImplemented
 
-    return decode
+    return or_stock(vllm.VLLM, vllm.FUSED_STEP, decode, stock)
 
 
 def attach(layer: Loaded) -> None:

@@ -92,6 +92,15 @@ def gates(a: tl.tensor, b: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor) -> t
 
 
 @triton.jit
+def state_decay(g: tl.tensor) -> tl.tensor:
+    """exp(g), rounded correctly near 1: the GPU's errs to one side, and a state adds that up."""
+    series = tl.full(g.shape, 1.0, tl.float32)
+    for power in tl.static_range(5, 0, -1):
+        series = tl.fma(series, g * (1.0 / power), 1.0)
+    return tl.where(tl.abs(g) < 1 / 16, series, tl.exp(g))
+
+
+@triton.jit
 def _factors(
     q_dot_q: tl.tensor,
     k_dot_k: tl.tensor,
@@ -165,7 +174,7 @@ def delta_update(
 ) -> tl.tuple:
     """(S', o) for some rows of S, with S' = decay S + delta k^T. `q` and `k` are raw."""
     delta, out = delta_and_output(dot(state, k), dot(state, q), v, factors, g, beta)
-    decay, gain = tl.exp(g), delta * factors[1]
+    decay, gain = state_decay(g), delta * factors[1]
     updated: tl.tuple = ()
     for i in tl.static_range(len(state)):
         updated += (tl.fma(state[i].to(tl.float32), decay, gain * k[i].to(tl.float32)),)

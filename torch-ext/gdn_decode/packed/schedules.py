@@ -13,8 +13,10 @@ _GB10 = Schedule(rows=32, tiles=4, warps=4)
 def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     if gpu.arch == 121:
         return always(_GB10._replace(tiles=math.ceil(shape.V / _GB10.rows)))
-    if gpu.arch in range(100, 110):  # vLLM, too, takes fewer rows there
-        return Ranges([(64, HOST_TILE._replace(rows=8)), (math.inf, HOST_TILE)])
+    if gpu.arch in range(100, 110) and shape.K == shape.V == 128:
+        # vLLM's rows there. One warp, like vLLM's, could not hold 32 of them.
+        rows, warps = (8, 1) if shape.state_dtype.itemsize == 4 else (32, 2)
+        return Ranges([(64, Schedule(4, 1, warps)), (math.inf, Schedule(rows, 1, warps))])
     return always(WHOLE_HEAD if gpu.interpreted else HOST_TILE)
 
 

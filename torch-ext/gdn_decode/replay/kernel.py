@@ -185,7 +185,8 @@ def _flush(
         state = tl.fma(G, checkpoint.to(tl.float32), recent)
         updated, out = delta_update((state,), q, k, v, factors, g, beta)
         store_chunks(state_ptr + rows * K, rows < V, columns, K, updated)
-        tl.store(out_ptr + rows, out, rows < V)
+        # Flat: for gfx950, Triton before 3.8 fails on storing one column of a product.
+        tl.store(out_ptr + tile, tl.sum(out, axis=1), tile < V)
 
 
 @triton.jit(

@@ -12,6 +12,8 @@ _INTERPRETED = Schedule(64, 2, 64, lanes=32, spare=2)
 
 
 def _rule_of_thumb(tiles: int, shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
+    if gpu.backend == "hip":  # four tiles would fill all 64 KiB of its shared memory
+        tiles = min(tiles, 2)
     return always(_INTERPRETED if gpu.interpreted else Schedule(32, tiles, 4, lanes=8))
 
 

@@ -207,7 +207,7 @@ def fused_sigmoid_gating_delta_rule_update(
         scale: multiplies q; K ** -0.5 by default.
         initial_state: [slots, HV, V, K], or [slots, >= HV * V * K]. Updated in place.
         cu_seqlens: [N + 1], where each request's tokens start; B must then be 1. Without it,
-            there are B requests of T tokens.
+            there are B requests of T tokens. Tokens outside every request get zero output.
         ssm_state_indices: [>= N, 1 to 16] or [>= N]. No two requests may share a live slot.
         num_accepted_tokens: [>= N]; all 1 by default.
         beta_scale: multiplies sigmoid(b).

@@ -185,6 +185,7 @@ def gdn_decode_tokens_kernel(
     end = tl.load(starts_ptr + starts_stride, length == 0, other=0) + (request + 1) * length
     A_log, dt_bias = tl.load(A_log_ptr + head), tl.load(dt_bias_ptr + head)
     token, end = tl.maximum(start, 0), tl.minimum(end, tokens)
+    leading = tl.where(request == 0, tl.minimum(token, tokens), 0)
     later = tl.where((accepted > 1) & (accepted <= width), True, False)
     source = tl.load(table_ptr + (accepted - 1) * column_stride, later, other=-1).to(tl.int64)
     source = tl.where(accepted == 1, target, source)
@@ -225,8 +226,11 @@ def gdn_decode_tokens_kernel(
             inputs = ahead[0], ahead[1], next_v, ahead[3], ahead[4]
             token += 1
 
-    # Zeros for a skipped request's tokens, and for any that follow the last request.
+    # Zeros for a skipped request's tokens, and for any after the last request or before the first.
     end = tl.where(request == requests - 1, tokens, end)
     while token < end:
         tl.store(out_ptr + token * HV * V, 0.0, out_mask)
         token += 1
+    while leading > 0:
+        leading -= 1
+        tl.store(out_ptr + leading * HV * V, 0.0, out_mask)

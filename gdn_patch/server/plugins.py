@@ -1,0 +1,43 @@
+"""Other plugins. The version check reads the host's files; they change what is in memory."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from types import FunctionType
+from typing import Any
+
+from triton.runtime import KernelInterface
+
+from ..hosts.table import Host, Replacement
+from .fallback import say_once
+from .rebind import stock_of
+
+
+def _is_from(host: Host, function: Any) -> bool:
+    """By its globals, which `functools.wraps` does not copy."""
+    home = function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
+    return home.startswith(f"{host.package}.")
+
+
+def _source_of(kernel: Any) -> Any:
+    return _source_of(kernel.fn) if isinstance(kernel, KernelInterface) else kernel
+
+
+@functools.cache
+def _is_hosts_own(host: Host, name: str, function: FunctionType) -> bool:
+    function = stock_of(function)
+    if not _is_from(host, function) or function.__name__ != name:
+        return False
+    used = map(function.__globals__.get, function.__code__.co_names)
+    return all(_is_from(host, _source_of(x)) for x in used if isinstance(x, KernelInterface))
+
+
+def changed(host: Host, replacement: Replacement, relied_on: Mapping[str, Any]) -> bool:
+    """Whether one of these functions, or a kernel that it launches, is not the host's own."""
+    for name, bound in relied_on.items():
+        function = getattr(bound, "__func__", bound)
+        if type(function) is not FunctionType or not _is_hosts_own(host, name, function):
+            text = f"runs without {replacement.name}, because other code has replaced {name}"
+            say_once(host, text, logging.WARNING)
+            return True
+    return False
