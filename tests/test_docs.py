@@ -22,7 +22,7 @@ def test_the_examples_run_and_write_only_their_own_slots():
 
 def test_every_variable_is_in_the_table_and_the_table_in_the_docs():
     sources = [*ROOT.glob("gdn_patch/**/*.py"), *ROOT.glob("torch-ext/**/*.py")]
-    used = {name for path in sources for name in re.findall(r"GDN_DECODE_\w+", path.read_text())}
+    used = {name for path in sources for name in re.findall(r"\bGDN_DECODE_\w+", path.read_text())}
     assert used == {setting.partition("=")[0] for setting in settings.EFFECTS}
     page = (ROOT / "docs/patcher.md").read_text()
     assert all(f"`{setting}` {effect}." in page for setting, effect in settings.EFFECTS.items())

@@ -49,19 +49,19 @@ class Sources:
         self.replacements = installed.host.replacements_in(row, half_reads=half_reads)
         self.fingerprints: dict[str, str] = {}
         self.faults: dict[HostCode, str] = {}  # what --force cannot override
-        modules: dict[str, fingerprint.Module] = {}
-        for code in dict.fromkeys(c for r in self.replacements for c in r.relies_on):
-            path = self.paths[code.role]
+        relied_on = dict.fromkeys(c for r in self.replacements for c in r.relies_on)
+        for role, path in self.paths.items():
+            if not (codes := [code for code in relied_on if code.role == role]):
+                continue
             try:
-                if code.role not in modules:
-                    source = blocks.without(path.read_bytes(), path, installed.host)
-                    modules[code.role] = fingerprint.Module(source)
-                self._read(code, modules[code.role])
+                module = fingerprint.Module(blocks.without(path.read_bytes(), path, installed.host))
+                for code in codes:
+                    self._read(code, module)
             except FileNotFoundError:
-                self.faults[code] = f"{path} is missing"
+                self.faults |= dict.fromkeys(codes, f"{path} is missing")
             except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
                 python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
-                self.faults[code] = f"{python} cannot parse {path} ({error})"
+                self.faults |= dict.fromkeys(codes, f"{python} cannot parse {path} ({error})")
 
     def _read(self, code: HostCode, module: fingerprint.Module) -> None:
         file = self.paths[code.role].name

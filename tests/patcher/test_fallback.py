@@ -89,11 +89,12 @@ kernel.run = lambda *_, **__: launched.append("theirs")
 
 
 @pytest.mark.gpu
-def test_a_schedule_that_outgrows_shared_memory_leaves_the_call_to_the_host(caplog):
-    x = Inputs(Layer(1, 1, 256, 256, dtype=torch.float32), "cuda").replay(2, 32)
+def test_a_schedule_that_outgrows_shared_memory_leaves_the_call_to_the_host(caplog, monkeypatch):
+    monkeypatch.setattr("triton.compiler.compiler.max_shared_mem", lambda _: 99 << 10)  # an RTX's
+    x = Inputs(Layer(1, 1, 256, 256), "cuda").replay(2)
     before, ours = cloned(x), gdn_decode.fused_recurrent_gated_delta_rule_replayssm
     call = fallback.or_stock(vllm.VLLM, vllm.REPLAY_DECODE, ours, lambda **_: "stock")
-    with gdn_decode.replay.launcher.held_to(Schedule(256, 1, 16)):
+    with gdn_decode.replay.launcher.held_to(Schedule(256, 1, 8)):
         assert call(**x) == call(**x) == "stock"
     fallback.forget()
     (record,) = caplog.records

@@ -8,7 +8,6 @@ from ..delta_rule.recurrence import (
     delta_and_output,
     locate,
     scalar_qk_factors,
-    state_decay,
 )
 
 # The kernel's parameters `q_b`, `q_t` and so on are the strides along these axes.
@@ -69,6 +68,6 @@ def gdn_decode_recurrent_kernel(
         products = tl.sum(tl.join(state * k[:, None], state * q[:, None]), axis=0)
         state_k, state_q = tl.split(products)
         delta, out = delta_and_output(state_k, state_q, v, factors, g, beta)
-        state = tl.fma(state, state_decay(g), k[:, None] * (delta * factors[1])[None, :])
+        state = tl.fma(state, tl.exp(g), k[:, None] * (delta * factors[1])[None, :])
         tl.store(out_ptr + ((row * T + t) * HV + head) * V + columns, out, columns < V)
     tl.store(new_ptr + row * HV * K * V + tile, state, in_tile)
