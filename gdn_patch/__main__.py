@@ -9,10 +9,6 @@ from .errors import print_any_text
 from .install.locate import release_of
 
 
-def _release(package: str) -> tuple[int, ...]:
-    return release_of(version(package))
-
-
 def main() -> None:
     if missing := [name for name in ("typer", "rich") if not find_spec(name)]:
         install = shlex.join([sys.executable, "-m", "pip", "install", *missing])
@@ -23,7 +19,9 @@ def main() -> None:
             "Or, to install nothing here, run gdn-decode in another environment and add:\n"
             f"  --python {shlex.quote(sys.executable)}"
         )
-    if _release("typer") < (0, 16) and _release("click") >= (8, 2):
+    import typer
+
+    if release_of(typer.__version__) < (0, 16) and release_of(version("click")) >= (8, 2):
         upgrade = shlex.join([sys.executable, "-m", "pip", "install", "typer>=0.16"])
         sys.exit(f"This Python's Typer misreads every flag with its Click. Run:\n  {upgrade}")
     print_any_text()

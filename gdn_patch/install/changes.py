@@ -34,7 +34,7 @@ _REMEDIES = {
 
 
 @contextlib.contextmanager
-def _if_supported() -> Iterator[None]:
+def if_supported() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -50,9 +50,9 @@ def temporary(path: Path) -> Path:
 def _copy_access(model: os.stat_result, path: Path) -> None:
     """So that whoever could use the host can use this, whatever our user and umask."""
     for owners in ((model.st_uid, -1), (-1, model.st_gid)):  # only root can do the first
-        with _if_supported():
+        with if_supported():
             os.chown(path, *owners)
-    with _if_supported():
+    with if_supported():
         path.chmod(stat.S_IMODE(model.st_mode))
 
 
@@ -93,7 +93,7 @@ def _write(path: Path, content: bytes, access: os.stat_result) -> None:
         with draft.open("xb") as file:
             file.write(content)
             file.flush()
-            with _if_supported():
+            with if_supported():
                 os.fsync(file.fileno())
         _copy_access(access, draft)
 
@@ -232,6 +232,6 @@ def locked(folders: Iterable[Path]) -> Iterator[None]:
         for folder in sorted({folder.resolve() for folder in folders if folder.is_dir()}):
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            with _if_supported():
+            with if_supported():
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

@@ -39,7 +39,7 @@ def version_in(module: Path) -> str | None:
     return found[1] if found else None
 
 
-def _version_installed_in(site: Path, name: str) -> str | None:
+def version_installed_in(site: Path, name: str) -> str | None:
     """Read as bytes: importlib.metadata fails on all but UTF-8."""
     for file in ("METADATA", "PKG-INFO"):
         for path in site.glob(f"{name}[-.]*info/{file}"):
@@ -83,7 +83,7 @@ class Environment:
         package = Path(origin).absolute().parent
         for site in self.sites:
             # Metadata with another copy of the package beside it describes that copy.
-            if (version := _version_installed_in(site, self.host.package)) and (
+            if (version := version_installed_in(site, self.host.package)) and (
                 site == package.parent or not (site / package.name / "__init__.py").exists()
             ):
                 return Installed(self.host, version, package, site)
@@ -107,7 +107,7 @@ class Environment:
             for site in self.sites
             if any(site.glob(f"*{self.host.private_package[1:]}*"))
             and not (site / package / "__init__.py").exists()
-            and not _version_installed_in(site, package)
+            and not version_installed_in(site, package)
         ]
 
 

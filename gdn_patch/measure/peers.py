@@ -1,7 +1,6 @@
 """The kernels that ours replace: an installed host's, patched or not."""
 
 import importlib
-import importlib.metadata
 import importlib.util
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ class Stock:
         """Only its one file is run, inside the installed release's package."""
         paths = (VLLM.source_path(site / VLLM.package, row.modules["fla"]) for row in VLLM.rows)
         path = next(filter(Path.is_file, paths), None)
-        found = list(importlib.metadata.distributions(name=VLLM.package, path=[str(site)]))
+        found = locate.version_installed_in(site, VLLM.package)
         spec = path and importlib.util.spec_from_file_location(f"{self.modules['fla']}_other", path)
         if not (found and spec and spec.loader):
             raise PatchError(
@@ -39,7 +38,7 @@ class Stock:
         spec.loader.exec_module(module)
         if not hasattr(module, vllm.PACKED):
             raise PatchError(f"The vLLM in {site} has no packed kernel: use 0.18 or newer.")
-        return f"{VLLM.title} {found[0].version}", rebind.stock_of(getattr(module, vllm.PACKED))
+        return f"{VLLM.title} {found}", rebind.stock_of(getattr(module, vllm.PACKED))
 
 
 def stock_kernel(stock: Stock | None, role: str, name: str) -> Any:

@@ -31,7 +31,7 @@ def save(entries: Mapping[tuning.AnyKey, tuning.Entry]) -> Path | None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with changes.locked([path.parent]):
         try:
-            table = tuning.decode(path.read_bytes()) if path.exists() else table
+            table = tuning.read(path) if path.exists() else table
         except tuning.NewerFormatError as error:
             raise PatchError(
                 f"Cannot add to {path}: {error}. Use that gdn-decode, or name another file in "
@@ -46,7 +46,8 @@ def save(entries: Mapping[tuning.AnyKey, tuning.Entry]) -> Path | None:
         with draft.open("wb") as file:
             file.write(tuning.encode(table))
             file.flush()
-            os.fsync(file.fileno())
+            with changes.if_supported():
+                os.fsync(file.fileno())
         draft.replace(path)
     reload()
     return moved

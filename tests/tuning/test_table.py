@@ -219,3 +219,12 @@ def test_status_points_to_tune_until_this_gpu_has_figures(env, path):
     assert "timed beside vLLM 0.35.0" in notes(RTX.name, GDN_DECODE_TUNING=str(path))
     path.write_bytes(b"{")
     assert "cannot use" in notes(RTX.name, GDN_DECODE_TUNING=str(path))
+
+
+def test_a_file_of_weights_is_neither_read_nor_set_aside(path):
+    with path.open("wb") as file:
+        file.truncate(16 << 30)
+    assert "no tuning table" in tuning.load()[1]
+    with pytest.raises(OSError, match="no tuning table"):
+        store.save({})
+    path.unlink()

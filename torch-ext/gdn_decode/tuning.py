@@ -4,6 +4,7 @@ An entry's key and schedules are named tuples that belong to its operation. This
 schedule.py and each operation's schedules.py import no torch, so that a tool can read a table fast.
 """
 
+import errno
 import functools
 import json
 import logging
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 VARIABLE = "GDN_DECODE_TUNING"
+_LARGEST = 64 << 20
 
 # Release 0.1.0 drops a whole table for one unknown kernel in the first; it ignores the second.
 FIRST_SECTION, SECOND_SECTION = "entries", "more_entries"
@@ -190,10 +192,16 @@ def path(environ: Mapping[str, str] = os.environ) -> Path:
     return Path(os.path.expanduser(chosen))  # noqa: PTH111 (Path's raises for a user with no home)
 
 
+def read(file: Path) -> Table:
+    if file.stat().st_size > _LARGEST:
+        raise OSError(errno.EFBIG, f"Over {_LARGEST >> 20} MiB, so no tuning table", str(file))
+    return decode(file.read_bytes())
+
+
 def load(environ: Mapping[str, str] = os.environ) -> tuple[Table, str | None]:
     """The user's table, or an empty one and what to tell them."""
     try:
-        return decode(path(environ).read_bytes()), None
+        return read(path(environ)), None
     except (OSError, ValueError) as error:
         if isinstance(error, FileNotFoundError) and not environ.get(VARIABLE):
             return Table(), None
