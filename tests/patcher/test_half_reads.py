@@ -75,7 +75,9 @@ def test_no_force_puts_them_beside_other_code_that_could_read_a_slot(env, role, 
     edit(path, old, new)
     said = env.cli("apply", "--half-reads", "--force", expect=1)
     assert "cannot use half reads" in said and path.name in said
-    assert "+ replay decode" in env.cli("apply", "--dry-run")
+    assert role != "scheduler" or "definition of Scheduler" in said
+    plain = env.cli("apply")
+    assert "+ replay decode" in plain and "stays stock" not in plain
 
 
 @pytest.fixture
