@@ -34,7 +34,7 @@ _REMEDIES = {
 
 
 @contextlib.contextmanager
-def if_supported() -> Iterator[None]:
+def _if_supported() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -50,9 +50,9 @@ def temporary(path: Path) -> Path:
 def _copy_access(model: os.stat_result, path: Path) -> None:
     """So that whoever could use the host can use this, whatever our user and umask."""
     for owners in ((model.st_uid, -1), (-1, model.st_gid)):  # only root can do the first
-        with if_supported():
+        with _if_supported():
             os.chown(path, *owners)
-    with if_supported():
+    with _if_supported():
         path.chmod(stat.S_IMODE(model.st_mode))
 
 
@@ -88,14 +88,15 @@ def _replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def _write(path: Path, content: bytes, access: os.stat_result) -> None:
+def replace_file(path: Path, content: bytes, access: os.stat_result | None = None) -> None:
     with _replacing(path) as draft:
         with draft.open("xb") as file:
             file.write(content)
             file.flush()
-            with if_supported():
+            with _if_supported():
                 os.fsync(file.fileno())
-        _copy_access(access, draft)
+        if access:
+            _copy_access(access, draft)
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Write:
 
     def make(self) -> None:
         _make_folder(self.path.parent, self.like.parent)
-        _write(self.path, self.content, self.like.stat())
+        replace_file(self.path, self.content, self.like.stat())
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,7 @@ def _restorer(path: Path) -> Callable[[], None]:
         elif target and not path.is_symlink():
             Link(path, target).make()
         elif not target and (path.is_symlink() or not holds(path, content)):
-            _write(path, content, access)
+            replace_file(path, content, access)
         for restore_entry in entries:
             restore_entry()
 
@@ -232,6 +233,6 @@ def locked(folders: Iterable[Path]) -> Iterator[None]:
         for folder in sorted({folder.resolve() for folder in folders if folder.is_dir()}):
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            with if_supported():
+            with _if_supported():
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

@@ -45,6 +45,7 @@ class Sources:
     """The host's code as one row of its table locates it, less our own blocks."""
 
     def __init__(self, installed: Installed, row: Row, *, half_reads: bool):
+        self.installed, self.row, self.half_reads = installed, row, half_reads
         self.paths = {role: installed.source(module) for role, module in row.modules.items()}
         self.replacements = installed.host.replacements_in(row, half_reads=half_reads)
         self.fingerprints: dict[str, str] = {}
@@ -80,10 +81,10 @@ class Sources:
 
 
 def _check_row(
-    installed: Installed, row: Row, force: bool, forced_code: str | None, half_reads: bool
+    sources: Sources, force: bool = False, forced_code: str | None = None
 ) -> Compatibility:
+    installed, row, half_reads = sources.installed, sources.row, sources.half_reads
     host = installed.host
-    sources = Sources(installed, row, half_reads=half_reads)
     forcible = [c for r in sources.replacements for c in r.relies_on if r.forcible and c.forcible]
     prints = [sources.fingerprints.get(str(c)) for c in forcible]
     code = hashlib.sha256(json.dumps(prints).encode()).hexdigest()
@@ -141,10 +142,10 @@ def check_compatibility(
         for row in sorted(reversed(host.rows), key=lambda row: row != own)
         if all(installed.source(row.modules[role]).is_file() for role in host.patched_roles)
     ] or [own or host.rows[-1]]
-    for forcing in dict.fromkeys([(False, None), (force, forced_code)]):
-        for row in rows:
-            if (found := _check_row(installed, row, *forcing, half_reads)).accepted:
-                if forcing == (force, forced_code):
-                    return found
-                return _check_row(installed, row, force, forced_code, half_reads)
-    return _check_row(installed, rows[0], force, forced_code, half_reads)
+    forced = []
+    for row in rows:
+        sources = Sources(installed, row, half_reads=half_reads)
+        forced.append(_check_row(sources, force, forced_code))
+        if _check_row(sources).accepted:  # a row that matches unforced comes first
+            return forced[-1]
+    return next((found for found in forced if found.accepted), forced[0])

@@ -46,9 +46,9 @@ def require_undamaged(installed: Installed, record: Record | None) -> None:
         if not backup.is_file() or not (record or path.exists()):
             continue
         original, now = backup.read_bytes(), path.read_bytes() if path.is_file() else b""
-        whole = blocks.with_block(original, path, installed.host)
         if original.strip() == blocks.without(now, path, installed.host).strip():
             continue
+        whole = blocks.with_block(original, path, installed.host)
         if whole.startswith(now) or (_parses(original) and not _parses(now)):
             raise PatchError(
                 f"{path} is damaged: it is missing, cut short or no longer Python. Nothing was "

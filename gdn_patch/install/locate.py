@@ -120,11 +120,13 @@ def servers(host: Host, python: str | None) -> Environment:
     """The one that the user means. pipx and `uv tool` run us outside the one that is activated."""
     own = probe(host, python)
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    choices = [own]
-    if active and not python and not own.our_sites():
-        with contextlib.suppress(PatchError):
-            choices.append(probe(host, active))
-    return max(choices, key=lambda each: (bool(each.our_sites()), bool(each.origins["torch"])))
+    if python or not active or own.our_sites():
+        return own
+    with contextlib.suppress(PatchError):
+        activated = probe(host, active)
+        if activated.our_sites() or (activated.origins["torch"] and not own.origins["torch"]):
+            return activated
+    return own
 
 
 def probe(host: Host, python: str | None = None, first_on_path: Path | None = None) -> Environment:

@@ -10,13 +10,11 @@ from triton.runtime import KernelInterface
 
 from ..hosts.table import Host, Replacement
 from .fallback import say_once
-from .rebind import stock_of
+from .rebind import home_of, stock_of
 
 
 def _is_from(host: Host, function: Any) -> bool:
-    """By its globals, which `functools.wraps` does not copy."""
-    home = function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
-    return home.startswith(f"{host.package}.")
+    return home_of(function).startswith(f"{host.package}.")
 
 
 def _source_of(kernel: Any) -> Any:

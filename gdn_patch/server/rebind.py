@@ -21,10 +21,15 @@ Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]  # stock -> ours
 
 
+def home_of(function: Any) -> str:
+    """The module that defined it, by its globals, which `functools.wraps` does not copy."""
+    return function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
+
+
 def stock_of(function: Any) -> Any:
-    """Another's wrapper around ours stays: `functools.wraps` gives it our mark, not our globals."""
-    home = function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
-    return getattr(function, _STOCK, function) if "gdn_patch" in home.split(".") else function
+    """Another's wrapper around ours stays, though `functools.wraps` gives it our mark."""
+    is_ours = "gdn_patch" in home_of(function).split(".")
+    return getattr(function, _STOCK, function) if is_ours else function
 
 
 def _replacement(current: Function, wrap: Wrap) -> Function:

@@ -1,7 +1,6 @@
 """Adds entries to the user's table. At any moment the file is the old table or the new one."""
 
 import itertools
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -42,12 +41,6 @@ def save(entries: Mapping[tuning.AnyKey, tuning.Entry]) -> Path | None:
         for key, entry in entries.items():
             earlier = table[key].hosts if key in table else {}
             table[key] = entry._replace(hosts={**earlier, **entry.hosts})
-        draft = changes.temporary(path)
-        with draft.open("wb") as file:
-            file.write(tuning.encode(table))
-            file.flush()
-            with changes.if_supported():
-                os.fsync(file.fileno())
-        draft.replace(path)
+        changes.replace_file(path, tuning.encode(table))
     reload()
     return moved
