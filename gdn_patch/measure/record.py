@@ -98,6 +98,7 @@ class Operation(ABC, Generic[LayerT]):
     slots: str | None = None  # the argument that has each row's slots; 0 is padding
     pools: tuple[str, ...] = ()  # the arguments whose first axis is the slot
     benchmark_batches: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 128, 256)
+    allocations = 0  # of scratch memory, in a call with its `arguments`
     wins_only_where_timed = False  # the host keeps all batches past `tuned_batches`
 
     @abstractmethod
@@ -121,6 +122,10 @@ class Operation(ABC, Generic[LayerT]):
 
     def applies(self, variant: Variant, layer: LayerT) -> bool:
         return True
+
+    def product_error(self, layer: LayerT) -> float:
+        """The relative error that it may add by rounding the operands of matrix products."""
+        return 0
 
     def results(self, x: Arguments, returned: Any) -> Results:
         return Results(*returned)

@@ -51,13 +51,14 @@ def assert_same(these, those):
     assert all(same_bits(x, y) for x, y in zip(these, those, strict=True))
 
 
-def assert_alike(these, those):
+def assert_alike(these, those, case):
     """Each row or slot has the same bits, or differs by no more than each one's rounding."""
+    extra = case.record.product_error(case.layer) + 1e-5
     for this, that in zip(these, those, strict=True):
         for x, y in zip(this, that, strict=True):
             if not same_bits(x, y):
                 error = (x.double() - y.double()).norm() / y.double().norm()
-                assert error <= 2 * error_limit(x.dtype) + 1e-5
+                assert error <= 2 * error_limit(x.dtype) + extra
 
 
 def spaced(tensor, stride, offset=0):
@@ -88,17 +89,17 @@ def test_padded_rows_give_zero_and_touch_nothing(pooled, below):
     assert not pooled.rows.select(slice(1, 2), x, found[0]).any()
     assert not pooled.rows.select(slice(3, 4), x, found[0]).any()
     assert all(same_bits(x[name][unused], before[name][unused]) for name in record.pools)
-    assert_alike(found, pooled.everything(before, record.reference))
+    assert_alike(found, pooled.everything(before, record.reference), pooled)
 
 
 def test_a_kernel_that_does_not_build_has_written_nothing(case, monkeypatch):
     """The server's fallback rests on this, also for an operation of several kernels."""
-    for launcher in case.record.launchers:
+    for launcher, kernel in ((each, k) for each in case.record.launchers for k in each.kernels):
         x = case.arguments(2)
         before = cloned(x)
         with monkeypatch.context() as patch, pytest.raises(OSError, match="no compiler"):
             patch.setattr(launcher, "_ready", {})
-            patch.setattr(launcher.kernel, "run", Mock(side_effect=OSError("no compiler")))
+            patch.setattr(kernel, "run", Mock(side_effect=OSError("no compiler")))
             case.run(**x)
         assert all(same_bits(t, before[name]) for name, t in x.items() if torch.is_tensor(t))
 
@@ -117,7 +118,7 @@ def test_views_of_any_stride_and_alignment_are_used_in_place(case):
         if x[name] is not None:
             views[name] = spaced(x[name], x[name][0].numel() + 3, offset=1)
     expected = case.everything(x)  # first: its aligned kernel must not be taken for the views
-    assert_alike(case.everything(views), expected)
+    assert_alike(case.everything(views), expected, case)
 
 
 @pytest.mark.xdist_group("tens of gigabytes")
@@ -201,7 +202,7 @@ def test_after_one_call_no_batch_compiles_synchronises_or_allocates(case, layer,
     given = [t.data_ptr() for t in x.values() if torch.is_tensor(t)]
     returned = case.run(**case.rows.first(2, x))
     returned = returned if isinstance(returned, tuple) else [returned]
-    new_tensors = sum(t.data_ptr() not in given for t in returned)
+    new_tensors = sum(t.data_ptr() not in given for t in returned) + case.record.allocations
     calls = [case.rows.first(batch, x) for batch in range(1, 513)]
     if type(case.rows) is Rows:  # the last rows have other alignments
         tensors = [name for name in case.rows.names if x[name] is not None]

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 SANITIZED = """
 import gdn_decode, torch
-from support.numerics import Inputs, Layer
+from support.numerics import Inputs, Layer, with_checkpoints
 for layer in (Layer(2, 6), Layer(1, 16, 72, 80)):
     source = Inputs(layer, "cuda")
     gdn_decode.fused_recurrent_gated_delta_rule_packed_decode(**source.packed(3))
@@ -25,6 +25,7 @@ for layer in (Layer(2, 6), Layer(1, 16, 72, 80)):
     positions = torch.arange(35, dtype=torch.int32, device="cuda") % 16
     x = source.replay(35) | {"write_pos": positions, "is_flush": (positions == 15).char()}
     gdn_decode.fused_recurrent_gated_delta_rule_replayssm(**x, half_reads=layer.K == 128)
+    gdn_decode.prefill_step(**with_checkpoints(source.prefill([200, 1, 65]), [128, 0, 3]))
 torch.cuda.synchronize()
 """
 
@@ -32,7 +33,7 @@ torch.cuda.synchronize()
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing(tool):
-    options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=gdn_decode"]
+    options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=gdn_"]
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, "-c", SANITIZED],
         env=os.environ

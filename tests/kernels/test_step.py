@@ -78,6 +78,20 @@ def test_any_shape_history_and_padding(H, ratio, K, V, width, spare, indices, fi
     assert_step_is_right(x if norm else x | NO_NORM)
 
 
+def test_a_fresh_row_starts_from_zero_whatever_its_slot_holds():
+    x = inputs(QWEN, 3) | NO_NORM
+    zeroed, fresh = cloned(x), x["indices"][1]
+    for name in ("state", "conv_state"):
+        x[name][fresh], zeroed[name][fresh] = float("nan"), 0
+    x["has_initial_state"] = torch.tensor([True, False, True], device=DEVICE)
+    exact = in_float64(x)
+    reference.decode_step(**exact)
+    decode_step(**x)
+    decode_step(**zeroed)
+    assert_close(x["out"], exact["out"], 1, extra=4e-6)
+    assert all(torch.equal(x[name], zeroed[name]) for name in WRITTEN)
+
+
 @pytest.mark.parametrize("layer", [Layer(1, 16, 16, 16), Layer(1, 1, 1, 1)], ids=str)
 def test_extreme_heads(layer):
     assert_step_is_right(inputs(layer, 1) | NO_NORM)

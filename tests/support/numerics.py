@@ -9,7 +9,7 @@ from gdn_decode.tuning import VARIANTS
 from gdn_patch.measure.accuracy import in_float64, worst_head_error
 from gdn_patch.measure.delta_rule import inputs
 from gdn_patch.measure.delta_rule.layer import Layer
-from gdn_patch.measure.ops import recurrent, replay, step, tokens
+from gdn_patch.measure.ops import prefill, recurrent, replay, step, tokens
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -21,11 +21,22 @@ QWEN = Layer(16, 32) if ON_GPU else Layer(1, 2)
 
 class Inputs(inputs.Inputs):
     step, tokens = step.arguments, tokens.arguments
-    replay, recurrent = replay.arguments, recurrent.arguments
+    replay, recurrent, prefill = replay.arguments, recurrent.arguments, prefill.arguments
 
 
 def slots(*numbers):
     return torch.tensor(numbers, dtype=torch.int32, device=DEVICE)
+
+
+def with_checkpoints(x, offsets):
+    """A prefill's arguments, with a new slot for each sequence's checkpoint."""
+    first, pools = len(x["state"]), {}
+    for name in ("state", "conv_state"):
+        shape = first + len(offsets), *x[name].shape[1:]
+        pools[name] = x[name].new_empty_strided(shape, x[name].stride()).fill_(7)
+        pools[name][:first] = x[name]
+    targets = slots(*range(first, first + len(offsets)))
+    return x | pools | {"checkpoint_offsets": slots(*offsets), "checkpoint_indices": targets}
 
 
 def same_bits(x, y):

@@ -1,9 +1,10 @@
-"""Triton kernels for the decode step of Gated DeltaNet."""
+"""Triton kernels for serving Gated DeltaNet."""
 
 from . import _namespace, aliases, layers, reference  # noqa: F401 (`_namespace` comes first)
 from .decoder import ReplayDecoder
 from .layout import UnsupportedError
 from .packed import fused_recurrent_gated_delta_rule_packed_decode
+from .prefill import prefill_step
 from .recurrent import fused_recurrent_gated_delta_rule
 from .replay import fused_recurrent_gated_delta_rule_replayssm
 from .step import decode_step
@@ -18,5 +19,6 @@ __all__ = [
     "fused_recurrent_gated_delta_rule_replayssm",
     "fused_sigmoid_gating_delta_rule_update",
     "layers",
+    "prefill_step",
     "reference",
 ]

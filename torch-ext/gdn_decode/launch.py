@@ -10,6 +10,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -42,12 +43,15 @@ class Launch(NamedTuple):
     schedule: AnySchedule
     programs: int
     arguments: dict[str, Any]  # the kernel's parameters after its tensors and floats
+    # One of an operation's several. It names the call's tensors that it takes FIELD_ptr.
+    kernel: Any = None
 
 
 class Plan(NamedTuple):
     chosen: Launch
     # What any batch size would choose: compiled now, so that nothing compiles while serving.
     every: Sequence[Launch]
+    before: Sequence[Launch] = ()  # run first, whatever the batch; they write only scratch memory
 
 
 class Compiled(NamedTuple):
@@ -75,7 +79,7 @@ def _is_sound(compiled: Any) -> bool:
 
 
 class Launcher(Generic[CallT]):
-    """One kernel, eager or under `torch.compile`.
+    """One operation, eager or under `torch.compile`.
 
     Args:
         name: of its custom operator.
@@ -84,6 +88,7 @@ class Launcher(Generic[CallT]):
         plan: checks a call, and gives the kernel's other parameters.
         on_cpu: serves CPU tensors when the interpreter is off.
         written: the tensors that the kernel changes.
+        before: the kernels of the plan's earlier launches.
     """
 
     def __init__(
@@ -94,8 +99,10 @@ class Launcher(Generic[CallT]):
         plan: Callable[[Gpu, CallT], Plan],
         on_cpu: Callable[[CallT], None],
         written: tuple[str, ...],
+        before: Sequence[Any] = (),
     ):
         self.kernel, self.plan, self.on_cpu = kernel, plan, on_cpu
+        self.kernels, self._fields = (*before, kernel), list(call_type.__annotations__)
         types = list(call_type.__annotations__.values())
         self._tensors_end = sum(kind in (Tensor, Tensor | None) for kind in types)
         self._floats_end = self._tensors_end + types.count(float)
@@ -137,7 +144,10 @@ class Launcher(Generic[CallT]):
         if not plan.chosen.programs:
             return None
         if INTERPRETED:
-            return self.kernel[(plan.chosen.programs,)](*tensors, *floats, **plan.chosen.arguments)
+            for launch in (*plan.before, plan.chosen):
+                kernel, taken = self._kernel_of(launch)
+                kernel[(launch.programs,)](*taken(call), **launch.arguments)
+            return None
         if device.type == "cpu":
             return self.on_cpu(call)
         try:
@@ -176,12 +186,22 @@ class Launcher(Generic[CallT]):
         return [
             Compiled(launch, self.compile(launch, call))
             for call in recorded
-            for launch in self.plan(gpu, call).every
+            for plan in [self.plan(gpu, call)]
+            for launch in (*plan.before, *plan.every)
         ]
+
+    def _kernel_of(self, launch: Launch) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+        """And what picks its tensors and floats from a call."""
+        if launch.kernel is None:
+            return self.kernel, itemgetter(slice(self._floats_end))
+        names = launch.kernel.arg_names[: -len(launch.arguments)]
+        places = (self._fields.index(name.removesuffix("_ptr")) for name in names)
+        return launch.kernel, itemgetter(*places)
 
     def compile(self, launch: Launch, call: CallT) -> Any:
         options = {**launch.schedule.compiler_options, "enable_fp_fusion": False, "grid": (1,)}
-        compiled = self.kernel.warmup(*call[: self._floats_end], **launch.arguments, **options)
+        kernel, taken = self._kernel_of(launch)
+        compiled = kernel.warmup(*taken(call), **launch.arguments, **options)
         if not _is_sound(compiled):
             raise UnsupportedError(
                 f"Triton {triton.__version__} miscompiles these head sizes: use another version"
@@ -189,18 +209,24 @@ class Launcher(Generic[CallT]):
         return compiled
 
     def _load(self, plan: Plan, call: CallT, device: int) -> Callable[..., None]:
-        # Giving a compiled kernel its grid loads it onto the GPU.
-        runners = [self.compile(launch, call)[(launch.programs, 1, 1)] for launch in plan.every]
-        run = runners[plan.every.index(plan.chosen)]
-        names = self.kernel.arg_names[self._floats_end :]
-        fixed = [plan.chosen.arguments[name] for name in names]
+        def load(launch: Launch) -> tuple[Any, ...]:
+            kernel, taken = self._kernel_of(launch)
+            fixed = [launch.arguments[name] for name in kernel.arg_names[-len(launch.arguments) :]]
+            # Giving a compiled kernel its grid loads it onto the GPU.
+            return self.compile(launch, call)[(launch.programs, 1, 1)], taken, fixed
+
+        choices = list(map(load, plan.every))
+        steps = *map(load, plan.before), choices[plan.every.index(plan.chosen)]
         current_stream = triton.runtime.driver.active.get_current_stream
 
         def ready(*varying: object) -> None:
             if torch.cuda.current_device() == device:
-                run(*varying, *fixed, stream=current_stream(device))
+                stream = current_stream(device)
+                for run, taken, fixed in steps:
+                    run(*taken(varying), *fixed, stream=stream)
             else:
                 with torch.cuda.device(device):
-                    run(*varying, *fixed)
+                    for run, taken, fixed in steps:
+                        run(*taken(varying), *fixed)
 
         return ready

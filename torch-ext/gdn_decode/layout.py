@@ -5,6 +5,7 @@ from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
+FLAGS = (torch.bool, torch.int8, torch.uint8, *INTEGERS)
 
 
 class UnsupportedError(ValueError):

@@ -1,4 +1,4 @@
-"""Input checks for a pool of states and a packed row."""
+"""Input checks for a pool of states, a packed row and the conv."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from ..layout import UnsupportedError, expect, expect_no_overlap
 from .schedule import Shape
 
 MAX_HEAD_SIZE = 256
+CONV_WIDTHS = (2, 3, 4)
 
 
 def check_heads(name: str, HV: int, V: int, K: int, device: torch.device) -> None:
@@ -54,3 +55,32 @@ def check_packed_row(
     expect("A_log", A_log, {"HV": HV}, device, dense_from=0)
     expect("dt_bias", dt_bias, {"HV": HV}, device, dense_from=0)
     return Shape(H, HV, K, V, state.dtype)
+
+
+def check_conv(
+    conv_state: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, channels: int
+) -> int:
+    """Return the conv's width."""
+    device = state.device
+    expect("conv_weight", weight, {"D": channels, "width": None}, device, dense_from=2)
+    if (width := weight.shape[1]) not in CONV_WIDTHS:
+        raise UnsupportedError(f"`conv_weight`: expected a width of 2, 3 or 4, got {width}")
+    sizes = {"slots": len(state), "D": channels, "history": None}
+    expect("conv_state", conv_state, sizes, device, dense_from=3)
+    expect_no_overlap("conv_state", conv_state)
+    if conv_state.shape[2] < width - 1:
+        raise ValueError(
+            f"`conv_state`: expected a history of at least {width - 1} for width {width}, "
+            f"got {conv_state.shape[2]}"
+        )
+    for name, strides in (
+        ("conv_state", conv_state.stride()[1:]),
+        ("conv_weight", weight.stride()),
+    ):
+        if (channels - 1) * strides[0] + (width - 1) * strides[1] >= 2**31:
+            raise UnsupportedError(
+                f"`{name}`: expected its channels within 2^31 elements, got strides {strides}"
+            )
+    if bias is not None:
+        expect("conv_bias", bias, {"D": channels}, device, dense_from=0)
+    return width

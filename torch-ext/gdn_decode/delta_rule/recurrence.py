@@ -39,6 +39,11 @@ def is_live(slot: tl.tensor, first_slot: tl.tensor, slots: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def is_set(flag_ptr: tl.tensor) -> tl.tensor:
+    return tl.where(tl.load(flag_ptr) != 0, True, False)
+
+
+@triton.jit
 def load_chunks(
     row_ptr: tl.tensor, row_mask: tl.tensor, columns: tl.tensor, K: tl.constexpr
 ) -> tl.tuple:

@@ -47,6 +47,11 @@ class Key(NamedTuple):
         return abs(math.log(other.HV / self.HV)) if fits else math.inf
 
 
+def key_of(kernel: str, shape: Shape, gpu: Gpu) -> Key:
+    state = str(shape.state_dtype).removeprefix("torch.")
+    return Key(gpu.name, shape.H, shape.HV, shape.K, shape.V, state, kernel)
+
+
 class Schedule(NamedTuple):
     rows: int  # of the state, per tile; a whole tile's loads are in flight at once
     tiles: int  # per program
@@ -99,8 +104,7 @@ class DeltaRuleVariant(Variant[Shape, Schedule]):
     fewest_rows: int = 1
 
     def key(self, shape: Shape, gpu: Gpu) -> Key:
-        state = str(shape.state_dtype).removeprefix("torch.")
-        return Key(gpu.name, shape.H, shape.HV, shape.K, shape.V, state, self.name)
+        return key_of(self.name, shape, gpu)
 
     def runnable(self, schedule: Schedule, gpu: Gpu) -> Schedule:
         if not gpu.overlaps_launches:

@@ -7,7 +7,8 @@ import triton
 from torch import Tensor
 
 from .. import layout
-from ..delta_rule.layout import check_packed_row, check_state
+from ..delta_rule.layout import CONV_WIDTHS as CONV_WIDTHS
+from ..delta_rule.layout import check_conv, check_packed_row, check_state
 from ..delta_rule.schedule import Schedule, chunk_width
 from ..launch import Launch, Launcher, Plan, plan_from
 from ..layout import UnsupportedError
@@ -15,7 +16,6 @@ from ..schedule import Gpu
 from . import reference, schedules
 from .kernel import gdn_decode_step_kernel
 
-CONV_WIDTHS = (2, 3, 4)
 GATES = ("silu", "sigmoid")
 
 
@@ -34,40 +34,12 @@ class _Call(NamedTuple):
     z: Tensor | None
     norm_weight: Tensor | None
     workspace: Tensor
+    has_initial_state: Tensor | None
     scale: float
     norm_eps: float
     gate: str
     first_slot: int
     prefetch_state: bool
-
-
-def _check_conv(
-    conv_state: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, channels: int
-) -> int:
-    """Return the conv's width."""
-    device = state.device
-    layout.expect("conv_weight", weight, {"D": channels, "width": None}, device, dense_from=2)
-    if (width := weight.shape[1]) not in CONV_WIDTHS:
-        raise UnsupportedError(f"`conv_weight`: expected a width of 2, 3 or 4, got {width}")
-    sizes = {"slots": len(state), "D": channels, "history": None}
-    layout.expect("conv_state", conv_state, sizes, device, dense_from=3)
-    layout.expect_no_overlap("conv_state", conv_state)
-    if conv_state.shape[2] < width - 1:
-        raise ValueError(
-            f"`conv_state`: expected a history of at least {width - 1} for width {width}, "
-            f"got {conv_state.shape[2]}"
-        )
-    for name, strides in (
-        ("conv_state", conv_state.stride()[1:]),
-        ("conv_weight", weight.stride()),
-    ):
-        if (channels - 1) * strides[0] + (width - 1) * strides[1] >= 2**31:
-            raise UnsupportedError(
-                f"`{name}`: expected its channels within 2^31 elements, got strides {strides}"
-            )
-    if bias is not None:
-        layout.expect("conv_bias", bias, {"D": channels}, device, dense_from=0)
-    return width
 
 
 def _plan(gpu: Gpu, call: _Call) -> Plan:
@@ -78,7 +50,9 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     one = {"1": 1} if call.out.ndim == 4 else {}
     layout.check_out(call.out, {"B": B, **one, "HV": HV, "V": V}, device)
     layout.check_per_row("indices", call.indices, B, device)
-    width = _check_conv(call.conv_state, call.conv_weight, call.conv_bias, state, channels)
+    if (resumes := call.has_initial_state) is not None:
+        layout.check_per_row("has_initial_state", resumes, B, device, dtypes=layout.FLAGS)
+    width = check_conv(call.conv_state, call.conv_weight, call.conv_bias, state, channels)
     if call.gate not in GATES:
         raise UnsupportedError(f"`gate`: expected 'silu' or 'sigmoid', got {call.gate!r}")
     if z is not None and call.norm_weight is not None:
@@ -102,6 +76,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             indices_stride=call.indices.stride(0),
             history_stride=call.conv_state.stride(0),
             z_stride=0 if z is None else z.stride(0),
+            initial_stride=0 if resumes is None else resumes.stride(0),
             first_slot=call.first_slot,
             slots=len(state),
             H=shape.H,
@@ -153,6 +128,7 @@ def decode_step(
     first_slot: int = 1,
     prefetch_state: bool = False,
     workspace: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
 ) -> Tensor:
     """Run the conv update with SiLU, the recurrence and, given `z`, the gated RMSNorm.
 
@@ -171,6 +147,7 @@ def decode_step(
         gate: "silu" or "sigmoid".
         workspace: zeroed int32 [>= B, H], left zeroed. Calls that may run at the same time need
             one each. None allocates one, which costs a second launch.
+        has_initial_state: [B]. Where false, state and history start from zero.
 
     Returns:
         `out`.
@@ -180,7 +157,7 @@ def decode_step(
     """
     workspace = _new_workspace(mixed_qkv, state) if workspace is None else workspace
     tensors = mixed_qkv, a, b, A_log, dt_bias, state, out, indices
-    fused = conv_state, conv_weight, conv_bias, z, norm_weight, workspace
+    fused = conv_state, conv_weight, conv_bias, z, norm_weight, workspace, has_initial_state
     prefetch = prefetch_state and not torch.compiler.is_compiling()
     launcher(_Call(*tensors, *fused, float(scale), float(norm_eps), gate, first_slot, prefetch))
     return out

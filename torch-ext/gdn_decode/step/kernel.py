@@ -9,6 +9,7 @@ from ..delta_rule.recurrence import (
     delta_update,
     gates,
     is_live,
+    is_set,
     load_chunks,
     locate,
     scalar_qk_factors,
@@ -51,7 +52,7 @@ def _as_chunks(q: tl.tensor, k: tl.tensor, K: tl.constexpr, CHUNK: tl.constexpr)
     do_not_specialize=[
         *("a_ptr", "b_ptr", "A_log_ptr", "dt_bias_ptr", "out_ptr", "indices_ptr", "z_ptr"),
         *("norm_weight_ptr", "arrivals_ptr", "a_stride", "b_stride", "out_stride", "z_stride"),
-        *("indices_stride", "first_slot", "slots"),
+        *("indices_stride", "first_slot", "slots", "initial_ptr", "initial_stride"),
     ]
 )
 def gdn_decode_step_kernel(
@@ -69,6 +70,7 @@ def gdn_decode_step_kernel(
     z_ptr: tl.tensor | None,
     norm_weight_ptr: tl.tensor | None,
     arrivals_ptr: tl.tensor | None,
+    initial_ptr: tl.tensor | None,
     scale: tl.float32,
     norm_eps: tl.float32,
     qkv_stride: tl.int64,
@@ -79,6 +81,7 @@ def gdn_decode_step_kernel(
     indices_stride: tl.int64,
     history_stride: tl.int64,
     z_stride: tl.int64,
+    initial_stride: tl.int64,
     first_slot: tl.int64,
     slots: tl.int64,
     H: tl.constexpr,
@@ -122,10 +125,13 @@ def gdn_decode_step_kernel(
         await_previous_kernel()
     slot = tl.load(indices_ptr + token * indices_stride).to(tl.int64)
     live = is_live(slot, first_slot, slots)
+    resumes = live
+    if initial_ptr is not None:
+        resumes &= is_set(initial_ptr + token * initial_stride)
     state_ptr += slot * state_stride + (head * V + rows[:, None]) * K
     history_ptr += slot * history_stride
     if PREFETCH:
-        state = load_chunks(state_ptr, live & (rows[:, None] < V), columns, K)
+        state = load_chunks(state_ptr, resumes & (rows[:, None] < V), columns, K)
         await_previous_kernel()
 
     # First what does not wait for the slot's number.
@@ -140,10 +146,10 @@ def gdn_decode_step_kernel(
         norm_weight = tl.load(norm_weight_ptr + rows, rows < V)
     for i in tl.static_range(3):
         windows += (
-            load_window(history_ptr, channels[i], live & masks[i], inputs[i], HISTORY, WIDTH),
+            load_window(history_ptr, channels[i], resumes & masks[i], inputs[i], HISTORY, WIDTH),
         )
     if not PREFETCH:
-        state = load_chunks(state_ptr, live & (rows[:, None] < V), columns, K)
+        state = load_chunks(state_ptr, resumes & (rows[:, None] < V), columns, K)
 
     out_ptr += token * out_stride + head * V + rows
     if live:

@@ -29,10 +29,14 @@ def decode_step(
     first_slot: int = 1,
     prefetch_state: bool = False,
     workspace: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
 ) -> Tensor:
     live, slots = live_rows(indices, state, first_slot)
     dtype, kept = arithmetic(state), conv_weight.shape[1] - 1
-    history = conv_state[slots, :, :kept]
+    history, initial = conv_state[slots, :, :kept], state[slots]
+    if has_initial_state is not None:
+        fresh = has_initial_state[live] == 0
+        history[fresh], initial[fresh] = 0, 0
     window = torch.cat([history.to(dtype), mixed_qkv[live, :, None].to(dtype)], dim=-1)
     conv_state[slots, :, :kept] = window[..., 1:].to(conv_state.dtype)
     qkv = (window * conv_weight.to(dtype)).sum(-1) + (0 if conv_bias is None else conv_bias)
@@ -40,7 +44,7 @@ def decode_step(
     token = prepare_token(
         functional.silu(qkv), a[live], b[live], A_log, dt_bias, scale, state, True
     )
-    updated, output, _ = recur(state[slots], token)
+    updated, output, _ = recur(initial, token)
     state[slots] = updated.to(state.dtype)
     if z is not None and norm_weight is not None:
         output = output / (output.square().mean(-1, keepdim=True) + norm_eps).sqrt()

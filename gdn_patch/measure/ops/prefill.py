@@ -1,0 +1,182 @@
+"""A layer's whole prefill, from and to the pools."""
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, product
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gdn_decode import prefill
+from gdn_decode.launch import INTERPRETED
+from gdn_decode.prefill.schedules import PREFILL, Schedule
+from gdn_decode.schedule import Gpu, Variant
+
+from ...hosts import vllm
+from ..accuracy import FEW_ROWS, Error, Outcome, in_float64, worst_head_error
+from ..delta_rule.inputs import Inputs
+from ..delta_rule.layer import Layer
+from ..delta_rule.record import DeltaRuleOperation
+from ..peers import Stock, stock_kernel
+from ..record import Benchmark, Results, Rows, Target
+from ..timing import ROOM, Arguments, Runs, Workload, calls, over
+
+_PER_SEQUENCE = ("indices", "has_initial_state", "checkpoint_offsets", "checkpoint_indices")
+_CHECKED_LENGTHS = (70, 3, 1) if INTERPRETED else (300, 3, 1, 64, 129)
+_TUNED_LENGTH = 1024
+
+
+def arguments(inputs: Inputs, lengths: Sequence[int], width: int = 4) -> Arguments:
+    """Every other sequence resumes. The conv state has vLLM's default layout."""
+    layer, count = inputs.layer, len(lengths)
+    x = inputs.token(sum(lengths)) | inputs.weights_and_state(count)
+    del x["use_qk_l2norm_in_kernel"]
+    x["state"], x["indices"] = x.pop("initial_state"), x.pop("ssm_state_indices")
+    starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=inputs.device)
+    return x | {
+        "out": x["out"][:, 0],
+        "cu_seqlens": starts,
+        "has_initial_state": torch.arange(count, device=inputs.device) % 2 == 0,
+        "conv_state": inputs.normal(count + 1, width - 1, layer.qkv_width).mT,
+        "conv_weight": inputs.normal(layer.qkv_width, width) * 0.4,
+    }
+
+
+class _Sequences(Rows):
+    def first(self, count: int, x: Arguments) -> Arguments:
+        starts = x["cu_seqlens"][: count + 1]
+        tables = {name: x[name][:count] for name in _PER_SEQUENCE if name in x}
+        return super().first(int(starts[-1]), x) | tables | {"cu_seqlens": starts}
+
+    def select(self, rows: slice, x: Arguments, tensor: Tensor) -> Tensor:
+        starts = x["cu_seqlens"].tolist()
+        first, end, _ = rows.indices(len(starts) - 1)
+        return tensor[starts[first] : starts[end]]
+
+
+def stock_prefill(stock: Stock | None, like: Arguments) -> Callable[..., None] | None:
+    """vLLM's conv and FLA's kernels, as its layer runs them for a step of prompts like these."""
+    if not stock or "metadata" not in stock.modules:
+        return None
+    layer = importlib.import_module(stock.modules["layer"])
+    starts, (_, HV, V, K) = like["cu_seqlens"], like["state"].shape
+    H = (like["mixed_qkv"].shape[1] - HV * V) // (2 * K)
+    tables = stock_kernel(stock, "metadata", vllm.CONV_TABLES)(starts.cpu(), device=starts.device)
+    metadata = SimpleNamespace(**dict(zip(vllm.CONV_TABLE_FIELDS, tables, strict=True)))
+
+    def run(state: Tensor, indices: Tensor, has_initial_state: Tensor, **x: Any) -> None:
+        qkv, weight, history = x["mixed_qkv"], x["conv_weight"], x["conv_state"]
+        gates = {name: x[name] for name in ("a", "b", "A_log", "dt_bias")} | {"num_k_heads": H}
+        rows = {"query_start_loc": starts, "cache_indices": indices}
+        rows["has_initial_state"] = has_initial_state
+        fits = getattr(layer, "gdn_prefill_conv_supported", None)
+        if fits and fits(qkv, weight, history, K, V):
+            prepared = layer.gdn_prefill_conv(
+                qkv, weight, history, **rows, **gates, head_dim=K, output_g_exp=False
+            )
+        else:
+            mixed = layer.causal_conv1d_fn(qkv.T, weight, None, history, **rows, metadata=metadata)
+            prepared = layer.fused_post_conv_prep(mixed.T, **gates, head_k_dim=K, head_v_dim=V)
+        if hasattr(layer, "gather_initial_states"):
+            initial = layer.gather_initial_states(state, indices, has_initial_state)
+        else:
+            initial = state[indices].where(has_initial_state[:, None, None, None], 0)
+        out, final = layer.fla_chunk_gated_delta_rule(
+            *(tensor[None] for tensor in prepared),
+            initial_state=initial,
+            output_final_state=True,
+            cu_seqlens=starts,
+        )
+        if hasattr(layer, "scatter_states"):
+            layer.scatter_states(state, final, indices)
+        else:
+            state[indices] = final.to(state.dtype)
+        x["out"].copy_(out[0])
+
+    return run
+
+
+def _workload(
+    length: int, layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM
+) -> Workload:
+    inputs = Inputs(layer, "cuda")
+    count = min(max(room // (batch * length * layer.qkv_width * 4), 2), 16)
+    layers = [arguments(inputs, [length] * batch) for _ in range(count)]
+    functions = {"ours": prefill.prefill_step, "stock": stock_prefill(stock, layers[0])}
+    return Workload(over(layers, functions), count)
+
+
+def output_error(got: Tensor, exact: Tensor, limit: float) -> Error:
+    """Of the worst head, over all tokens: a single one may be a small sum of large terms."""
+    return worst_head_error(got.transpose(0, 1), exact.transpose(0, 1), 2)._replace(limit=limit)
+
+
+class Prefill(DeltaRuleOperation):
+    name = "prefill"
+    function = staticmethod(prefill.prefill_step)
+    reference = staticmethod(prefill.reference.prefill_step)
+    launchers = (prefill.launcher,)
+    variants = (PREFILL,)
+    rows = _Sequences(("mixed_qkv", "a", "b", "out"))
+    slots, pools = "indices", ("state", "conv_state")
+    allocations = 1
+    benchmark_batches = (1, 8)
+    # Few, as FLA tunes itself for minutes on each.
+    default_benchmark_layers = (Layer(16, 32, hidden=2560),)
+
+    def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
+        lengths = [_CHECKED_LENGTHS[row % len(_CHECKED_LENGTHS)] for row in range(batch)]
+        return arguments(Inputs(layer, device), lengths)
+
+    def results(self, x: Arguments, returned: Tensor) -> Results:
+        return Results(returned, x["state"])
+
+    def product_error(self, layer: Layer) -> float:
+        """Nine roundings that add up like noise."""
+        return 0.8 * torch.finfo(layer.dtype).eps + 1e-5
+
+    def check(self, variant: Variant, layer: Layer, batch: int, rows: int, device: str) -> Outcome:
+        x = self.rows.first(rows, self.arguments(variant, layer, batch, device))
+        x["indices"][2:3] = 0
+        exact, extra = in_float64(x), self.product_error(layer)
+        self.reference(**exact)
+        self.function(**x)
+        errors = [
+            output_error(x["out"], exact["out"], extra),
+            worst_head_error(x["state"], exact["state"], 2, extra),
+        ]
+        if not torch.equal(x["conv_state"].double(), exact["conv_state"]):
+            errors[1] = errors[1]._replace(value=float("inf"))
+        few = slice(FEW_ROWS)
+        return Outcome(errors, [self.rows.select(few, x, x["out"]), x["state"][x["indices"][few]]])
+
+    def bytes_moved(self, variant: Variant, layer: Layer, batch: int) -> int:
+        """Of the states alone: the tokens' share differs between the benchmarks."""
+        return 2 * batch * layer.state_bytes
+
+    def benchmarks(self, stock: Stock | None) -> list[Benchmark]:
+        return [
+            Benchmark(f"prefill, {length} tokens", PREFILL, partial(_workload, length))
+            for length in (256, _TUNED_LENGTH, 8192)
+        ]
+
+    def eager_calls(self, stock: Stock | None) -> Runs:
+        x = arguments(Inputs(Layer(), "cuda"), [64])
+        return calls(x, {"ours": prefill.prefill_step, "stock": stock_prefill(stock, x)})
+
+    def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
+        return [Target(partial(_workload, _TUNED_LENGTH))]
+
+    def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:
+        most = max(room // (_TUNED_LENGTH * layer.qkv_width * 4), 2)
+        return [batch for batch in (1, 2, 3, 4, 8, 16, 32) if batch <= most]
+
+    def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
+        for (rows, warps), stages in product(((64, 4), (128, 8), (32, 2), (32, 4)), (2, 3, 1)):
+            yield Schedule(rows, warps, stages, dependent_launch=True)
+
+
+RECORD = Prefill()

@@ -1,0 +1,172 @@
+"""The last launch, and the only one that writes the caller's tensors."""
+
+import triton
+import triton.language as tl
+
+from ..delta_rule.recurrence import await_previous_kernel, is_live, is_set, locate
+from .chunks import CHUNK, product, rounded, span_of
+from .conv import SLOTS, TABLES
+
+
+@triton.jit
+def _advance(
+    state: tl.tensor,
+    chunk_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    out_stride: tl.tensor,
+    count: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    RATIO: tl.constexpr,
+    V: tl.constexpr,
+    SCRATCH: tl.constexpr,
+) -> tl.tensor:
+    """One chunk. Tokens lie along the columns, so each product's left side stays in registers."""
+    K: tl.constexpr = SCRATCH[0]
+    dtype: tl.constexpr = chunk_ptr.dtype.element_ty
+    real = tl.arange(0, CHUNK)[:, None] < count
+    token = tl.arange(0, CHUNK).to(tl.int64)
+    row_ptr = chunk_ptr + token[:, None] * SCRATCH[7]
+    keys_ptr = row_ptr + head // RATIO * K + tl.arange(0, K)[None, :]
+    square_ptr = row_ptr + head * CHUNK + token[None, :]
+    decays_ptr = (chunk_ptr + SCRATCH[6]).to(tl.pointer_type(tl.float32)) + 2 * head
+    FLOATS: tl.constexpr = SCRATCH[7] * dtype.primitive_bitwidth // 32  # in a row
+
+    k = tl.load(keys_ptr + SCRATCH[2], real, other=0.0)
+    q = tl.load(keys_ptr, real, other=0.0)
+    v = tl.load(row_ptr + SCRATCH[3] + head * SCRATCH[1] + rows[None, :], real, other=0.0)
+    inverse = tl.load(square_ptr + SCRATCH[4], real, other=0.0)
+    scores = tl.load(square_ptr + SCRATCH[5], real, other=0.0)
+    # As one tile, or each thread would fetch all those of its columns by itself.
+    pairs = tl.load(decays_ptr + token[:, None] * FLOATS + tl.arange(0, 2)[None, :], real, 0.0)
+    from_start, to_end = tl.split(pairs)
+    decay = tl.load(decays_ptr + (tl.minimum(count, CHUNK) - 1) * FLOATS)
+
+    narrow = rounded(state, dtype)
+    recalled = rounded(product(narrow, tl.trans(k)) * -from_start[None, :], dtype)
+    out = product(narrow, tl.trans(q)) * from_start[None, :]
+    # A product of its own spares v the way through registers.
+    delta = product(recalled, tl.trans(inverse), product(tl.trans(v), tl.trans(inverse)))
+    out = product(rounded(delta, dtype), tl.trans(scores), out)
+    state = product(rounded(delta * to_end[None, :], dtype), k, state * decay)
+    out = rounded(tl.trans(out), out_ptr.dtype.element_ty)
+    tl.store(out_ptr + token[:, None] * out_stride + rows[None, :], out, real & (rows[None, :] < V))
+    return state
+
+
+@triton.jit
+def _store_history(
+    target_ptr: tl.tensor,
+    old_ptr: tl.tensor,
+    resumes: tl.tensor,
+    inputs_ptr: tl.tensor,
+    inputs_stride: tl.tensor,
+    length: tl.tensor,
+    channels: tl.tensor,
+    mask: tl.tensor,
+    HISTORY: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The last WIDTH - 1 of the old history followed by `length` inputs."""
+    kept: tl.tuple = ()
+    for i in tl.static_range(WIDTH - 1):
+        row = length + i - (WIDTH - 1)
+        is_new = row + 0 * channels >= 0
+        new = tl.load(inputs_ptr + row * inputs_stride + channels, mask & is_new, other=0.0)
+        old_offsets = channels * HISTORY[0] + tl.minimum(length + i, WIDTH - 2) * HISTORY[1]
+        old = tl.load(old_ptr + old_offsets, mask & ~is_new & resumes, other=0.0)
+        kept += (tl.where(is_new, new.to(old.dtype), old),)
+    tl.debug_barrier()  # the target may be the old one
+    for i in tl.static_range(WIDTH - 1):
+        tl.store(target_ptr + channels * HISTORY[0] + i * HISTORY[1], kept[i], mask)
+
+
+@triton.jit(do_not_specialize=[*TABLES, *SLOTS, "checkpoint_indices_ptr", "checkpoints_stride"])
+def gdn_prefill_scan_kernel(
+    mixed_qkv_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    conv_state_ptr: tl.tensor,
+    workspace_ptr: tl.tensor,
+    cu_seqlens_ptr: tl.tensor,
+    checkpoint_offsets_ptr: tl.tensor,
+    checkpoint_indices_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    has_initial_state_ptr: tl.tensor,
+    starts_stride: tl.int64,
+    offsets_stride: tl.int64,
+    has_checkpoints: tl.int32,
+    tokens: tl.int32,
+    sequences: tl.int32,
+    qkv_stride: tl.int64,
+    history_stride: tl.int64,
+    indices_stride: tl.int64,
+    initial_stride: tl.int64,
+    first_slot: tl.int64,
+    slots: tl.int64,
+    checkpoints_stride: tl.int64,
+    state_stride: tl.int64,
+    out_stride: tl.int64,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    SCRATCH: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HISTORY: tl.constexpr,
+    ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """For each chunk in turn, with solve.py's G, W, inverse and scores:
+
+        delta = inverse (v - exp(G) k S^T)     out = exp(G) q S^T + scores delta
+        S <- exp(G[last]) S + (W[last] delta)^T k
+
+    state [slots, HV, V, K]    out [T, HV, V]    conv_state [slots, D, >= WIDTH - 1]
+
+    A program keeps ROWS rows of one head's S in registers along a sequence. At the checkpoint and
+    at the end it stores them, and its share of the conv's history.
+    """
+    PARTS: tl.constexpr = (V + ROWS - 1) // ROWS
+    place, head, first_row = locate(HV, V, ROWS)
+    sequence = sequences - 1 - place  # hosts put the longest last
+    rows, columns = first_row + tl.arange(0, ROWS), tl.arange(0, SCRATCH[0])[None, :]
+    if DEPENDENT_LAUNCH:
+        await_previous_kernel()
+    tables: tl.tuple = cu_seqlens_ptr, starts_stride, checkpoint_offsets_ptr, offsets_stride
+    tables += has_checkpoints, tokens
+    start, cut, end = span_of(sequence, tables)
+    slot = tl.load(indices_ptr + sequence * indices_stride).to(tl.int64)
+    resumes = is_set(has_initial_state_ptr + sequence * initial_stride)
+    checkpoint = tl.load(checkpoint_indices_ptr + sequence * checkpoints_stride).to(tl.int64)
+    out_ptr += head * V
+
+    if is_live(slot, first_slot, slots) & (end > start):
+        tile_ptr = state_ptr + (head * V + rows[:, None]) * K + columns
+        inside = (rows[:, None] < V) & (columns < K)
+        state = tl.load(tile_ptr + slot * state_stride, inside & resumes, other=0.0)
+        state = state.to(tl.float32)
+        for part in range((cut == start).to(tl.int32), 2):
+            stop = tl.where(part == 0, cut, end)
+            for first in tl.range(tl.where(part == 0, start, cut), stop, CHUNK, num_stages=STAGES):
+                row = tl.cast(first, tl.int64)
+                state = _advance(
+                    *(state, workspace_ptr + row * SCRATCH[7], out_ptr + row * out_stride),
+                    *(out_stride, stop - first, head, rows, HV // H, V, SCRATCH),
+                )
+            target = tl.where(part == 0, checkpoint, slot)
+            if is_live(target, first_slot, slots) & ((part == 1) | (target != slot)):
+                stored = rounded(state, state_ptr.dtype.element_ty)
+                tl.store(tile_ptr + target * state_stride, stored, inside)
+                channels = tl.program_id(0) % (HV * PARTS) * CHANNELS + tl.arange(0, CHANNELS)
+                _store_history(
+                    conv_state_ptr + target * history_stride,
+                    conv_state_ptr + slot * history_stride,
+                    *(resumes, mixed_qkv_ptr + start * qkv_stride, qkv_stride, stop - start),
+                    *(channels, channels < 2 * H * K + HV * V, HISTORY, WIDTH),
+                )
+    else:
+        for token in range(start, end):
+            tl.store(out_ptr + token * out_stride + rows, 0.0, rows < V)

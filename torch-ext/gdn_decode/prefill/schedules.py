@@ -1,0 +1,53 @@
+"""The prefill's schedule, and its choice for GPUs that nobody tuned."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from ..delta_rule.schedule import Key, Shape, key_of
+from ..schedule import Gpu, Variant
+from ..tuning import Ranges, always
+
+
+class Schedule(NamedTuple):
+    """Of the scan. A batch's size is its number of value heads, over all sequences."""
+
+    rows: int  # of the state, per program
+    warps: int
+    stages: int  # chunks whose loads are in flight at once
+    dependent_launch: bool = False
+
+    @property
+    def family(self) -> bool:
+        return self.rows >= 16 * self.warps  # else the warps divide a product differently
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        overlap = {"launch_pdl": True} if self.dependent_launch else {}
+        return {"num_warps": self.warps, "num_stages": 1, **overlap}
+
+
+@dataclass(eq=False)
+class PrefillVariant(Variant[Shape, Schedule]):
+    key_type = Key
+    schedule_type = Schedule
+    choices: ClassVar[Mapping[str, Container[object]]] = {
+        "rows": (16, 32, 64, 128, 256),
+        "warps": (1, 2, 4, 8, 16),
+        "stages": (1, 2, 3, 4),
+        "dependent_launch": (False, True),
+    }
+
+    def key(self, shape: Shape, gpu: Gpu) -> Key:
+        return key_of(self.name, shape, gpu)
+
+    def runnable(self, schedule: Schedule, gpu: Gpu) -> Schedule:
+        return schedule if gpu.overlaps_launches else schedule._replace(dependent_launch=False)
+
+
+def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
+    """One stage, as two need more shared memory than many GPUs have."""
+    return always(Schedule(256, 4, 1) if gpu.interpreted else Schedule(64, 4, 1))
+
+
+PREFILL = PrefillVariant("prefill", _rule_of_thumb)
