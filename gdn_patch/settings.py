@@ -4,12 +4,14 @@ from collections.abc import Mapping
 
 DISABLE = "GDN_DECODE_DISABLE"
 HALF_READS = "GDN_DECODE_HALF_READS"
+LEAN_STEP = "GDN_DECODE_LEAN_STEP"
 STRICT = "GDN_DECODE_STRICT"
 
 # docs/patcher.md has this table.
 EFFECTS = {
     f"{DISABLE}=1": "starts a patched server as stock",
     f"{HALF_READS}=0|1": "overrides `apply --half-reads`",
+    f"{LEAN_STEP}=0|1": "turns the lean step and the larger graphs off, or on for any GPU",
     "GDN_DECODE_TUNING=FILE": "names the tuning table",  # read by gdn_decode.tuning
     f"{STRICT}=1": "makes `status` fail if that table is missing or damaged",
 }
@@ -17,6 +19,10 @@ EFFECTS = {
 
 def is_on(environ: Mapping[str, str], variable: str) -> bool:
     return environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def is_off(environ: Mapping[str, str], variable: str) -> bool:
+    return bool(environ.get(variable, "").strip()) and not is_on(environ, variable)
 
 
 def disabled(environ: Mapping[str, str]) -> bool:

@@ -73,7 +73,7 @@ def patch(host_name: str, force: bool, half_reads: bool) -> list[str]:
         return []
     compatibility = check_compatibility(
         installed, force=force, half_reads=settings.half_reads(os.environ, half_reads)
-    )
+    ).switched(os.environ)
     Patch(installed, compatibility, "this process").attach_now_or_on_import()
     return list(compatibility.accepted)
 
@@ -88,7 +88,7 @@ def _applied_patch(host_name: str, folder: Path) -> Patch | None:
     half_reads = settings.half_reads(os.environ, record.half_reads)
     compatibility = check_compatibility(
         installed, forced_code=record.forced_code, half_reads=half_reads
-    )
+    ).switched(os.environ)
     return Patch(installed, compatibility, f"{record.mode} mode")
 
 

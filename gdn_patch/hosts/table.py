@@ -47,6 +47,7 @@ class Replacement:
     forcible: bool = True
     since: tuple[int, int] = (0, 0)
     half_reads: bool = False  # considered only when they are asked for
+    switch: str | None = None  # the variable that turns it off
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Host:
     rows: tuple[Row, ...]
     replacements: tuple[Replacement, ...]  # all others build on the first
     patched_roles: tuple[str, ...]  # the modules that call us when they load, in import order
-    guard_roles: tuple[str, ...]  # likewise, where they exist; these only refuse requests
+    guard_roles: tuple[str, ...]  # likewise, where they exist; these replace no kernel
     plugins: Plugins
     invariance_switch: str  # the variable that asks for the same bits at every batch size
     state_dtype: StateDtype

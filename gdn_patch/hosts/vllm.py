@@ -1,5 +1,6 @@
 """vLLM's table. docs/maintaining.md says how to add a release."""
 
+from .. import settings
 from .table import Host, HostCode, Obstacle, Plugins, Replacement, Row, StateDtype, padding_of
 
 PACKED = "fused_recurrent_gated_delta_rule_packed_decode"
@@ -9,12 +10,27 @@ CONV = "causal_conv1d_update"
 NORM = "fused_gdn_gated_rms_norm"
 NORM_AND_QUANT = "_fused_gdn_gated_rms_norm_quant"
 PLANNER = "plan_replayssm_decode"
+CONV_TABLES = "compute_causal_conv1d_metadata"
+CONV_TABLE_FIELDS = ("nums_dict", "batch_ptr", "token_chunk_offset_ptr")  # of the metadata
+CHUNK_TABLE_FIELDS = ("chunk_indices", "chunk_offsets")
+PREFILL_OPERATOR = "ChunkGatedDeltaRule"
+BACKEND_CHOICE = "_resolve_gdn_prefill_backend"
+PREFILL_CONV, POST_CONV, CHUNKS = (
+    "causal_conv1d_fn",
+    "fused_post_conv_prep",
+    "chunk_gated_delta_rule",
+)
+# What the lean step bypasses: its name in the layer's module -> its own
+BYPASSED = {name: name for name in (PREFILL_CONV, POST_CONV, TOKENS)} | {f"fla_{CHUNKS}": CHUNKS}
 # Methods
 DECODE = "_forward_core_decode_non_spec"
 CORE = "_forward_core"
 REPLAY_STEP = "_replayssm_decode"
 REARRANGE = "rearrange_mixed_qkv"
 STREAMING_CHECK = "_validate_resumable_request"
+CHUNK_TABLES = "_build_chunk_metadata"
+GRAPH_SIZES = "_set_cudagraph_sizes"
+MEMORY = "determine_available_memory"
 
 WORKER = "vllm.v1.worker.gpu_worker.Worker"
 
@@ -30,18 +46,26 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
         "layer": layer,
         "conv": f"{_LAYERS}.mamba.ops.causal_conv1d",
     }
+    if since >= (0, 23):
+        modules |= {
+            "metadata": "vllm.v1.attention.backends.gdn_attn",
+            "post conv": f"{fla}.fused_gdn_prefill_post_conv",
+            "chunks": f"{fla}.chunk",
+            "checkpoints": f"{_LAYERS}.mamba.checkpoint",
+        }
     if since >= (0, 35):
         modules |= {
             "model": "vllm.models.qwen3_5.nvidia.model",
             "norm": "vllm.models.qwen3_5.common.fused_gdn_gated_norm",
             "replay": f"{fla}.fused_recurrent_replayssm",
             "planner": f"{_LAYERS}.mamba.ops.ssu_dispatch",
-            "metadata": "vllm.v1.attention.backends.gdn_attn",
             "model state": "vllm.v1.worker.gpu.model_states.mamba_hybrid",
             "runner": "vllm.v1.worker.gpu.model_runner",
             "scheduler": "vllm.v1.core.sched.scheduler",
             "frontend": "vllm.v1.engine.async_llm",
             "config": "vllm.config.vllm",
+            "model defaults": "vllm.model_executor.models.config",
+            "worker": WORKER.rpartition(".")[0],
             "scheduler config": "vllm.config.scheduler",
             "async scheduler": "vllm.v1.core.sched.async_scheduler",
             "cache": "vllm.v1.core.kv_cache_manager",
@@ -60,6 +84,7 @@ _ROWS = (
     _row((0, 19), _OLD_FLA, f"{_LAYERS}.mamba.gdn_linear_attn", first_slot=0),
     _row((0, 20), _OLD_FLA, f"{_LAYERS}.mamba.gdn_linear_attn", first_slot=1),
     _row((0, 22), _OLD_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
+    _row((0, 23), _OLD_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
     _row((0, 26), _NEW_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
     _row((0, 35), _NEW_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
 )
@@ -149,6 +174,50 @@ REPLAY_DECODE = Replacement(
     PACKED_DECODE.name,
     since=(0, 35),
 )
+# Never forced: a checkpoint that we failed to write would spoil later prefix hits in silence.
+_BUILDER = HostCode("metadata", "GDNAttentionMetadataBuilder")
+LEAN_STEP = Replacement(
+    "lean step",
+    (
+        HostCode("layer", CORE),
+        HostCode("layer", CORE, "callers"),
+        HostCode("layer", DECODE),
+        HostCode("layer", "__init__"),
+        HostCode("layer", "_forward_flashinfer_prefill", may_be_absent=True),
+        HostCode("layer", "_forward_triton_prefill_with_checkpoints", may_be_absent=True),
+        _BUILDER,
+        HostCode("conv", PREFILL_CONV),
+        HostCode("post conv", POST_CONV),
+        HostCode("chunks", CHUNKS),
+        HostCode("checkpoints", "MambaPrefillCheckpointBuilder", may_be_absent=True),
+        HostCode("checkpoints", "MambaPrefillCheckpointExporter", may_be_absent=True),
+    ),
+    MIXED_BATCHES.name,
+    forcible=False,
+    since=(0, 23),
+    switch=settings.LEAN_STEP,
+)
+LATE_TABLES = Replacement(
+    "late tables",
+    (_BUILDER, HostCode("layer", "_forward_core_rocm")),
+    LEAN_STEP.name,
+    forcible=False,
+    since=(0, 35),
+    switch=settings.LEAN_STEP,
+)
+LARGER_GRAPHS = Replacement(
+    "larger graphs",
+    (
+        HostCode("config", GRAPH_SIZES),
+        HostCode("config", "_split_cudagraph_capture_sizes"),
+        HostCode("config", "try_verify_and_update_config"),  # imports the model defaults
+        HostCode("worker", MEMORY),
+    ),
+    LEAN_STEP.name,
+    forcible=False,
+    since=(0, 35),
+    switch=settings.LEAN_STEP,
+)
 # All the code that decides who reads a slot between flushes. See server/vllm/half_reads.py.
 # Whole classes, as any of their methods could.
 HALF_READS = Replacement(
@@ -158,7 +227,7 @@ HALF_READS = Replacement(
         HostCode("planner", PLANNER),
         HostCode("planner", "get_replayssm_align_block_size"),
         HostCode("ring counts", "initialize_replayssm_ring_trackers"),
-        HostCode("metadata", "GDNAttentionMetadataBuilder"),
+        _BUILDER,
         HostCode("batch split", "split_decodes_and_prefills"),
         HostCode("model state", "MambaHybridModelState"),
         HostCode("state copies", "preprocess_mamba_align_fused_kernel"),
@@ -211,9 +280,10 @@ VLLM = Host(
     replacements=(
         *(PACKED_DECODE, STATE_PREFETCH, FUSED_STEP, FUSED_NORM),
         *(MIXED_BATCHES, QKV_IN_PLACE, REPLAY_DECODE, HALF_READS),
+        *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS),
     ),
     patched_roles=("fla", "layer"),
-    guard_roles=("frontend",),
+    guard_roles=("frontend", "model defaults"),
     plugins=Plugins("vllm.general_plugins", "VLLM_PLUGINS"),
     invariance_switch="VLLM_BATCH_INVARIANT",
     state_dtype=StateDtype(config_read_for="(?i)qwen(3_5|4_?exp)"),

@@ -3,10 +3,12 @@
 import difflib
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from .. import __version__
 from ..errors import PatchError
+from ..hosts.table import Row
 from . import changes, file_mode, plugin_mode, private, record, revert
 from .changes import Change, Link, Write
 from .compatibility import Compatibility, check_compatibility
@@ -46,6 +48,16 @@ def apply(
     command = shlex.join([environment.python, str(script)])
     notes = _dropped(earlier, mode, force, half_reads) if earlier else []
     return Applied(compatibility, planned, diff, command, notes)
+
+
+def lend(installed: Installed, folder: Path) -> Row:
+    """Plugin mode, for the processes that have `folder` on their path. The install is only read."""
+    compatibility = check_compatibility(installed)
+    compatibility.require_any()
+    elsewhere = replace(compatibility, installed=replace(installed, site=folder))
+    planned = _plan(elsewhere, None, "plugin", force=False, half_reads=False)
+    changes.make_all([change for change in planned if change.path.is_relative_to(folder)])
+    return compatibility.row
 
 
 def _dropped(earlier: record.Record, mode: str, force: bool, half_reads: bool) -> list[str]:

@@ -6,8 +6,10 @@ A fork may keep its release's number, so the code is always compared, whatever t
 import hashlib
 import json
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
+from .. import settings
 from ..errors import PatchError
 from ..hosts.table import HostCode, Replacement, Row
 from . import blocks, fingerprint
@@ -34,6 +36,16 @@ class Compatibility:
                 f"{host.title} {first} to {last}: install one of those, or a newer gdn-decode."
             )
 
+    def switched(self, environ: Mapping[str, str]) -> "Compatibility":
+        """Less what the server's variables turn off."""
+        off = {
+            r.name: f"{r.switch} is 0"
+            for r in self.installed.host.replacements
+            if r.switch and r.name in self.accepted and settings.is_off(environ, r.switch)
+        }
+        accepted = {name: why for name, why in self.accepted.items() if name not in off}
+        return replace(self, accepted=accepted, refused=self.refused | off)
+
     @property
     def why_no_half_reads(self) -> str | None:
         """None unless they were asked for and refused."""
@@ -55,7 +67,9 @@ class Sources:
             if not (codes := [code for code in relied_on if code.role == role]):
                 continue
             try:
-                module = fingerprint.Module(blocks.without(path.read_bytes(), path, installed.host))
+                absent = all(code.may_be_absent for code in codes) and not path.exists()
+                source = b"" if absent else blocks.without(path.read_bytes(), path, installed.host)
+                module = fingerprint.Module(source)
                 for code in codes:
                     self._read(code, module)
             except FileNotFoundError:

@@ -28,7 +28,7 @@ def _tuning() -> Any:
     return importlib.import_module(f"{package}.tuning")
 
 
-def _gpus() -> list[str]:
+def gpus() -> list[str]:
     command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     try:
         names = subprocess.check_output(command, text=True, timeout=10, stderr=subprocess.DEVNULL)
@@ -42,7 +42,7 @@ def table_warning(environ: Mapping[str, str]) -> str | None:
 
 
 def notes(installed: Installed, environ: Mapping[str, str]) -> list[str]:
-    tuning, gpus = _tuning(), _gpus()
+    tuning, present = _tuning(), gpus()
     table, warning = tuning.load(environ)
     found = [warning] if warning else []
     for gpu in sorted({key.gpu for key in table}):
@@ -56,7 +56,9 @@ def notes(installed: Installed, environ: Mapping[str, str]) -> list[str]:
             found.append(f"They were timed beside {beside}. For this release, {_TUNE}.")
     shipped = sorted({key.gpu for key in tuning.shipped()})
     known = {*shipped, *(key.gpu for key in table)}
-    found += [f"There are no figures for the {gpu}: {_TUNE}." for gpu in gpus if gpu not in known]
-    if not gpus and not table:
+    found += [
+        f"There are no figures for the {gpu}: {_TUNE}." for gpu in present if gpu not in known
+    ]
+    if not present and not table:
         found.append(f"On any GPU but the {' and the '.join(shipped)}, {_TUNE}.")
     return found

@@ -14,7 +14,10 @@ from .changes import Change
 FINISHED = "finished"
 REVERT_SCRIPT = "revert.py"
 
-_COMMAND_LINE_ONLY = {"measure", "tune", "cli", "display", "gpu_commands", "handover", "__main__"}
+_COMMAND_LINE_ONLY = {
+    *("measure", "tune", "compare"),
+    *("cli", "display", "gpu_commands", "handover", "__main__"),
+}
 
 _INIT = '''\
 """Written by gdn-decode's `apply`. To undo that, run revert.py with this environment's Python."""

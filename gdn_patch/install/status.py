@@ -107,9 +107,14 @@ def _inspect(installed: Installed, found: Status, environ: Mapping[str, str]) ->
     half_reads = settings.half_reads(environ, applied.half_reads)
     compatibility = check_compatibility(
         installed, forced_code=applied.forced_code, half_reads=half_reads
-    )
+    ).switched(environ)
     compatibility.require_any()
-    found.replaced, found.not_replaced = compatibility.accepted, compatibility.refused
+    # An older build that was applied lacks some.
+    its_tables = "".join(path.read_text("utf-8") for path in folder.glob("gdn_patch/hosts/*.py"))
+    found.replaced, found.not_replaced = (
+        {name: why for name, why in listed.items() if f'"{name}"' in its_tables}
+        for listed in (compatibility.accepted, compatibility.refused)
+    )
     found.notes += _remarks(installed, folder, applied)
     if half_reads and host.has_half_reads and not compatibility.why_no_half_reads:
         found.notes.append("Half reads change rounding. They run only with --use-replayssm.")

@@ -24,6 +24,8 @@ def _source_of(kernel: Any) -> Any:
 @functools.cache
 def _is_hosts_own(host: Host, name: str, function: FunctionType) -> bool:
     function = stock_of(function)
+    if home_of(function).startswith("torch."):  # a decorator, such as `torch.compiler.disable`
+        function = getattr(function, "__wrapped__", function)
     if not _is_from(host, function) or function.__name__ != name:
         return False
     used = map(function.__globals__.get, function.__code__.co_names)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gdn_decode import decode_step, prefill, prefill_step, reference
-from gdn_patch.measure.accuracy import in_float64, worst_head_error
+from gdn_patch.measure.accuracy import in_float64
 from gdn_patch.measure.ops.prefill import RECORD, output_error, stock_prefill
 from gdn_patch.measure.peers import installed_stock
 from support.numerics import (
@@ -20,6 +20,7 @@ from support.numerics import (
     QWEN,
     Inputs,
     Layer,
+    assert_close,
     assert_pool_is_right,
     cloned,
     same_bits,
@@ -110,9 +111,10 @@ def test_a_fresh_slot_and_the_workspace_may_hold_anything():
     x["workspace"].fill_(NAN)
     exact = in_float64(x)
     reference.prefill_step(**exact)
-    assert_prefill_is_right(x)
-    assert worst_head_error(x["state"], exact["state"], 2, RECORD.product_error(QWEN)).passed
-    assert x["conv_state"].isfinite().all()
+    prefill_step(**x)
+    assert output_error(x["out"], exact["out"], RECORD.product_error(QWEN)).passed
+    assert_close(x["state"], exact["state"], 2, RECORD.product_error(QWEN))
+    assert torch.equal(x["conv_state"].double(), exact["conv_state"])
 
 
 @pytest.mark.parametrize("slot", [0, -1, 99])
@@ -143,6 +145,7 @@ def test_decoding_goes_on_where_a_prefill_ended():
     assert torch.equal(x["conv_state"].double(), exact["conv_state"])
 
 
+@pytest.mark.filterwarnings("ignore:overflow")  # the interpreter's, in a branch that is not taken
 @pytest.mark.parametrize("name", ["a", "b"])
 @pytest.mark.parametrize("value", [-60, 3e4])
 def test_extreme_gates_among_ordinary_ones(name, value):

@@ -1,5 +1,6 @@
 """Lets single modules of any host's release be imported, by standing in for all the others."""
 
+import contextlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -95,6 +96,22 @@ def vllm_config(**changes):
         parts[part][field] = value
     configs = {f"{part}_config": SimpleNamespace(**fields) for part, fields in parts.items()}
     return SimpleNamespace(**configs, is_mm_encoder_only=False)
+
+
+@contextlib.contextmanager
+def own_modules(*packages):
+    """These packages are imported afresh, and forgotten again."""
+
+    def take_out():
+        names = [name for name in sys.modules if name.partition(".")[0] in packages]
+        return {name: sys.modules.pop(name) for name in names}
+
+    earlier = take_out()
+    try:
+        yield
+    finally:
+        take_out()
+        sys.modules.update(earlier)
 
 
 def install():

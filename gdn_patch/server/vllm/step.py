@@ -15,7 +15,7 @@ from ..packed import shape_of
 from ..rebind import Function
 from ..routing import kernels, ours_runs, wants_invariance
 from ..seam import Loaded
-from .layer import methods, replace_method
+from .layer import core_arguments, methods, replace_method
 
 _NORM = "_fused_gdn_gated_rms_norm"  # the layer's attribute
 _PLAN = "_gdn_decode_step"
@@ -65,24 +65,6 @@ def _skip_next_norm(layer: Any) -> None:
         return out
 
     attributes[_NORM] = already_normed
-
-
-def _arguments(
-    layer: Any, namespace: dict[str, Any], row: Row, virtual_engine: int | None
-) -> dict[str, Any]:
-    """Those of `decode_step` that belong to the layer. vLLM may swap the cache between calls."""
-    cache = layer.kv_cache if virtual_engine is None else layer.kv_cache[virtual_engine]
-    channels_first = namespace.get("is_conv_state_dim_first", bool)()
-    return {
-        "A_log": layer.A_log,
-        "dt_bias": layer.dt_bias,
-        "scale": layer.head_k_dim**-0.5,
-        "state": cache[1],
-        "conv_state": cache[0] if channels_first else cache[0].mT,
-        "conv_weight": layer.conv1d.weight.squeeze(1),
-        "conv_bias": layer.conv1d.bias,
-        "first_slot": row.first_slot,
-    }
 
 
 def _step(
@@ -158,7 +140,7 @@ def fused(namespace: dict[str, Any], row: Row, may_norm: bool, stock: Function) 
         plan = vars(self).get(_PLAN)
         if plan is None and not (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
             # This first call goes on to the separate kernels, so that they are compiled too.
-            arguments = _arguments(self, namespace, row, virtual_engine)
+            arguments = core_arguments(self, namespace, row, virtual_engine)
             vars(self)[_PLAN] = made = _make_plan(self, row, may_norm, arguments, batch, indices)
             if isinstance(made, str):
                 say_once(vllm.VLLM, f"keeps conv, recurrence and norm separate: {made}")
@@ -167,7 +149,7 @@ def fused(namespace: dict[str, Any], row: Row, may_norm: bool, stock: Function) 
             and count <= len(plan.workspace)
             and not (plan.with_norm and in_piecewise_graph())
         ):
-            arguments = _arguments(self, namespace, row, virtual_engine)
+            arguments = core_arguments(self, namespace, row, virtual_engine)
             _step(self, arguments, batch, indices[:count], plan)
             if plan.with_norm:
                 _skip_next_norm(self)

@@ -46,8 +46,8 @@ class PrefillVariant(Variant[Shape, Schedule]):
 
 
 def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
-    """One stage, as two need more shared memory than many GPUs have."""
-    return always(Schedule(256, 4, 1) if gpu.interpreted else Schedule(64, 4, 1))
+    """More rows would spill on most GPUs, and more stages overflow their shared memory."""
+    return always(Schedule(256, 4, 1) if gpu.interpreted else Schedule(32, 4, 1))
 
 
 PREFILL = PrefillVariant("prefill", _rule_of_thumb)
