@@ -22,6 +22,10 @@ from rich.console import Console
 from rich.table import Table
 
 HERE = Path(__file__).absolute().parent
+sys.path.append(str(HERE.parent))  # it needs no install
+
+from gdn_patch import settings  # noqa: E402
+from gdn_patch.compare import process, setups  # noqa: E402
 
 # name -> (patched, --use-replayssm, half reads)
 ENGINES = {
@@ -55,16 +59,14 @@ def run_engine(job: dict[str, Any], name: str) -> dict[str, Any]:
     patched, replay, half_reads = ENGINES[name]
     if replay:
         job = job | {"llm": job["llm"] | {"use_replayssm": True}}
-    environ = os.environ | {
-        "GDN_DECODE_DISABLE": "0" if patched else "1",
-        "GDN_DECODE_HALF_READS": "1" if half_reads else "0",
-        # The workers import engine_run by name.
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")])),
-    }
+    # The workers import engine_run by name.
+    environ = setups.switched(os.environ, patched=patched, first_on_path=HERE)
+    environ[settings.HALF_READS] = str(int(half_reads))
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result.json")
         command = [sys.executable, str(HERE / "engine_run.py"), json.dumps(job), str(result)]
-        subprocess.run(command, env=environ, stdout=sys.stderr, check=False)
+        with process.running(command, environ, sys.stderr) as engine:
+            engine.wait()
         if not result.exists():
             sys.exit(f"The engine ({name}) failed; its log is above.")
         return json.loads(result.read_bytes())

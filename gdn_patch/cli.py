@@ -21,7 +21,7 @@ from .install import status as inspecting
 from .measure import ops
 
 app = typer.Typer(
-    help="Faster Gated DeltaNet decoding for vLLM and SGLang. Start with `check`, then `apply`.",
+    help="Faster Gated DeltaNet layers for vLLM and SGLang. Start with `check`, then `apply`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -76,7 +76,7 @@ def apply(
     mode: Annotated[
         Mode,
         typer.Option(
-            help="file appends a block to up to three modules; plugin changes no file of the host."
+            help="file appends a block to up to four modules; plugin changes no file of the host."
         ),
     ] = Mode.file,
     host: HostOption = "vllm",
@@ -191,6 +191,48 @@ def tune(
     choice = {"model": model, "tp": tp, "heads": heads or [], "states": _values(state)}
     options = {"host": host, "kernels": _values(kernel), "choice": choice, "as_json": as_json}
     _in_servers_python("tune", host, python, **options)
+
+
+@app.command()
+def compare(
+    model: Annotated[str, typer.Argument(help="A Hub id or a folder, as for `vllm serve`.")],
+    flags: Annotated[
+        list[str] | None, typer.Argument(help="After --: your flags for `vllm serve`.")
+    ] = None,
+    users: Annotated[str, typer.Option(help="Requests at once.")] = "1,32,128",
+    prompts: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Your own: one on each line, or .jsonl or .json."),
+    ] = None,
+    prompt_tokens: Annotated[
+        str | None,
+        typer.Option(metavar="LENGTHS", help="Of random prompts: 256-1024, or such as 512,8192."),
+    ] = None,
+    output_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 512,
+    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="Of each round.")] = 10,
+    repeats: Annotated[int, typer.Option(min=1, help="Rounds for each load.")] = 3,
+    together: Annotated[
+        bool,
+        typer.Option(
+            "--together", help="Keep both servers up and take turns. Your flags must let both fit."
+        ),
+    ] = False,
+    as_json: JsonOption = False,
+    python: PythonOption = None,
+) -> None:
+    """Load your real vLLM server without gdn-decode and with it. Needs no `apply`."""
+    from .compare import command  # its HTTP client would slow the other commands down
+
+    with _plain_errors():
+        loads = command.loads(users, prompts, prompt_tokens, output_tokens, seconds)
+        environment = locate.servers(host_named("vllm"), python)
+        with display.steps(2 * (1 + len(loads) * (1 + repeats))) as tell:
+            options: dict[str, Any] = {"repeats": repeats, "together": together, "tell": tell}
+            report = command.compare(environment, model, flags or [], loads, **options)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        display.compared(report)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,12 +1,13 @@
 """What the commands print for people."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
-from itertools import groupby
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rich.console import Console
-from rich.progress import track
+from rich.markup import escape
+from rich.progress import Progress, track
 from rich.table import Column, Table
 
 from .install.apply import Applied
@@ -24,6 +25,13 @@ _out = Console(**_PLAIN)
 _err = Console(stderr=True, **_PLAIN)
 
 _CELL_FIELDS = ("kernel", "batch", "us", "host_keeps", "bytes")  # the others describe its layer
+
+_FIGURES = {
+    "tokens_per_s": "tokens/s",
+    "first_token_ms": "first token, ms",
+    "gap_ms": "gap, ms",
+    "gap_p99_ms": "99% of gaps, ms",
+}
 
 _HEADLINES = {
     State.PATCHED: ("Patched", "green"),
@@ -54,6 +62,20 @@ def progress(work: Sequence[T], label: str) -> Iterable[T]:
 
 def waiting(label: str) -> AbstractContextManager[object]:
     return _err.status(label)
+
+
+@contextmanager
+def steps(total: int) -> Iterator[Callable[[str], None]]:
+    """Gives a function to call as each begins. A log gets a line for each."""
+    with Progress(console=_err, transient=True, disable=not _err.is_terminal) as bar:
+        task, begun = bar.add_task("", total=total), itertools.count()
+
+        def begin(text: str) -> None:
+            bar.update(task, description=escape(text), completed=(done := next(begun)))
+            if bar.disable:
+                _err.print(f"[{done + 1}/{total}] {text}", soft_wrap=True)
+
+        yield begin
 
 
 def _replacements(accepted: dict[str, str], refused: dict[str, str]) -> None:
@@ -134,7 +156,7 @@ def benched(report: dict[str, Any], host: str) -> None:
     _peers(report, host)
     if report["other"]:
         say(f"other has the packed kernel of {report['other']}.")
-    for kernel, group in groupby(report["cells"], lambda cell: cell["kernel"]):
+    for kernel, group in itertools.groupby(report["cells"], lambda cell: cell["kernel"]):
         cells = list(group)
         names = list(dict.fromkeys(name for cell in cells for name in cell["us"]))
         ratios = [name for name in ("stock", "fla", "copy") if name in names]
@@ -159,7 +181,7 @@ def benched(report: dict[str, Any], host: str) -> None:
 
 def tuned(report: dict[str, Any], host: str) -> None:
     _peers(report, host)
-    for layer, group in groupby(report["results"], lambda result: result["layer"]):
+    for layer, group in itertools.groupby(report["results"], lambda result: result["layer"]):
         results = list(group)
         numbers = ("batch", "before", "after", "gain", "peer", "runs")
         table = _table(("kernel",), numbers, f"{layer}: microseconds per layer")
@@ -178,3 +200,27 @@ def tuned(report: dict[str, Any], host: str) -> None:
     else:
         say(f"To let a patched {host} use all the kernels, run `tune` with its Python.", "yellow")
     say(f"Stored in {report['table']}. It takes effect when the server next starts.", "bold")
+
+
+def _with_spread(found: dict[str, Any] | None, *, ratio: bool) -> str:
+    if not found:
+        return "-"
+    digits = 2 if ratio else 1 if found["median"] < 100 else 0
+    median, least, most = (f"{found[name]:.{digits}f}" for name in ("median", "min", "max"))
+    return f"{median}{'x' * ratio} ({least}-{most})"
+
+
+def compared(report: dict[str, Any]) -> None:
+    say(", ".join([report["model"], report["host"], *report["gpus"]]))
+    for line in report["logs"].get("patched", []):
+        say(line, "dim")
+    say("The median of the rounds, with the least and the most:")
+    names = [*report["logs"], "ratio"]
+    for load in report["loads"]:
+        users = f"{load['users']} user{'s' * (load['users'] > 1)}"
+        say(f"\n{users}, prompts {load['prompts']}, {load['output_tokens']} tokens out", "bold")
+        table = _table([""], names)
+        for figure, label in _FIGURES.items():
+            cells = (_with_spread(load[name][figure], ratio=name == "ratio") for name in names)
+            table.add_row(label, *cells)
+        _out.print(table)

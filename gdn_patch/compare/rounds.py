@@ -1,0 +1,80 @@
+"""Puts each load on each server several times, and sums the rounds up."""
+
+import contextlib
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .load import Figures, Load, measure, ordinary_tokens
+from .server import Server
+
+FORMAT = 1
+
+Report = dict[str, Any]
+_FIXED_CACHE = re.compile(r"--kv[-_]cache[-_]memory")
+
+
+def spread(values: Sequence[float | None]) -> dict[str, Any] | None:
+    if not (known := [round(value, 3) for value in values if value is not None]):
+        return None
+    median = round(statistics.median(known), 3)
+    return {"median": median, "min": min(known), "max": max(known), "rounds": known}
+
+
+def _summary(rounds: dict[str, list[Figures]]) -> Report:
+    """Each server's figures, and those of the last over the first's, round by round."""
+    first, *_, last = rounds.values()
+    ratios = [
+        [new / old if old and new is not None else None for old, new in zip(*pair, strict=True)]
+        for pair in zip(first, last, strict=True)
+    ]
+    return {
+        name: dict(zip(Figures._fields, map(spread, zip(*figures, strict=True)), strict=True))
+        for name, figures in (rounds | {"ratio": ratios}).items()
+    }
+
+
+def run(
+    groups: Sequence[Sequence[Server]],
+    loads: Sequence[Load],
+    repeats: int,
+    tell: Callable[[str], object],
+    approve: Callable[[Server], None] = lambda _: None,
+) -> Report:
+    """The servers of a group are up together, and take turns. All get the same prompts."""
+    logs: dict[str, list[str]] = {}
+    found: list[dict[str, list[Figures]]] = [defaultdict(list) for _ in loads]
+    for group in groups:
+        with contextlib.ExitStack() as stack:
+            for server in group:
+                tell(f"Starting the {server.name} server")
+                stack.enter_context(server.started())
+                if not any(map(_FIXED_CACHE.match, server.command)):
+                    server.wait_until_up()  # it sizes its cache by the memory that it sees go
+            for server in group:
+                server.wait_until_up()
+                approve(server)
+            vocabulary = ordinary_tokens(group[0])
+            for place, load in enumerate(loads):
+                for number in range(repeats + 1):
+                    # A first, short round takes what a server compiles on demand.
+                    short = load._replace(seconds=0, output_tokens=min(load.output_tokens, 16))
+                    for server in group[:: 1 if number % 2 else -1]:
+                        stage = f"round {number} of {repeats}" if number else "warming up"
+                        tell(f"{server.name}: {load.users} users, prompts {load.prompts}, {stage}")
+                        seed = f"{place}-{number}"
+                        figures = measure(server, load if number else short, seed, vocabulary)
+                        found[place][server.name] += [figures] if number else []
+            logs |= {server.name: server.our_lines() for server in group}
+    return {
+        "format": FORMAT,
+        "logs": logs,
+        "loads": [
+            load._asdict()
+            | {"prompts": str(load.prompts)}
+            | _summary({name: rounds[name] for name in logs})
+            for load, rounds in zip(loads, found, strict=True)
+        ],
+    }
