@@ -21,6 +21,7 @@ pytestmark = [
 
 SCENARIOS = [
     *("small_and_large_batches", "arrivals", "prefix_hits"),
+    *("hits_on_a_prompts_checkpoint", "long_prompts_in_chunks", "stock_takes_every_other_step"),
     *("one_token_chunks", "preemption", "aborts"),
 ]
 REPLAY, UNCACHED = {"use_replayssm": True}, {"enable_prefix_caching": False}
@@ -30,16 +31,17 @@ HALF = {"GDN_DECODE_HALF_READS": "1", "VLLM_GPU_SYNC_CHECK": "error"}
 ENGINES = {
     "stock": ({}, {"GDN_DECODE_DISABLE": "1"}, []),
     "broken compiler": ({}, {}, []),
-    "default": ({}, {}, ["step", "tokens"]),
-    "uncached": (UNCACHED, {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}, ["step", "tokens"]),
+    "default": ({}, {}, ["step", "scan"]),
+    "no lean step": ({}, {"GDN_DECODE_LEAN_STEP": "0"}, ["step", "tokens"]),
+    "uncached": (UNCACHED, {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}, ["step", "scan"]),
     "speculation": (
         {"speculative_config": NGRAM | {"prompt_lookup_max": 2}},
         {"VLLM_GDN_DECODE_KERNEL": "triton"},
-        ["tokens"],
+        ["tokens", "scan"],
     ),
-    "replay": (REPLAY, {}, ["replay"]),
-    "half reads": (REPLAY, HALF, ["replay"]),
-    "half reads, uncached": (REPLAY | UNCACHED, HALF, ["replay"]),
+    "replay": (REPLAY, {}, ["replay", "scan"]),
+    "half reads": (REPLAY, HALF, ["replay", "scan"]),
+    "half reads, uncached": (REPLAY | UNCACHED, HALF, ["replay", "scan"]),
 }
 CONTROL = "one_token_chunks_without_the_flush"
 
@@ -161,9 +163,11 @@ def test_without_our_flush_a_one_token_chunk_would_spoil_its_request(reports, er
 @pytest.mark.parametrize("name", ENGINES)
 def test_ours_ran_and_nothing_of_it_compiled_while_serving(reports, name):
     report, (_, variables, expected) = reports(name), ENGINES[name]
-    ours = {kernel for kernel in report["kernels"] if kernel.startswith("gdn_decode_")}
-    assert ours >= {f"gdn_decode_{kernel}_kernel" for kernel in expected}
-    assert bool(ours) == bool(expected)
+    ours = set(re.findall(r"\bgdn_(?:decode|prefill)_([a-z]+)_kernel", str(report["kernels"])))
+    assert ours >= set(expected) and bool(ours) == bool(expected)
+    assert ("scan" in ours) == ("scan" in expected)
+    if name != "speculation":  # whose steps with drafts stay vLLM's
+        assert any("chunk_" in kernel for kernel in report["kernels"]) != ("scan" in ours)
     warnings = re.findall("WARNING.*gdn-decode.*", report["log"])
     assert len(warnings) == (name == "broken compiler"), warnings
     assert any("gated_delta_rule_" in k and "fused_" in k for k in report["kernels"]) != bool(ours)
@@ -181,3 +185,12 @@ def test_the_scenarios_did_what_they_are_for(reports, name):
         assert all(r["cached"] for r in report["scenarios"]["prefix_hits"]["requests"][1:])
     if "step" in ENGINES[name][2]:
         assert "fuses conv, recurrence and norm" in report["log"]
+    if "scan" in ENGINES[name][2]:
+        assert report["scenarios"]["stock_takes_every_other_step"]["count"] > 0
+        assert report["largest_graph"] == 1024 and "raises the prefill graphs" in report["log"]
+    elif name != "broken compiler":
+        assert report["largest_graph"] == 48
+    if name in ("default", "replay", "half reads"):
+        hits = report["scenarios"]["hits_on_a_prompts_checkpoint"]
+        first, second, third = sorted(request["cached"] for request in hits["requests"])
+        assert hits["count"] > 0 and first == 0 and third == 2 * second > 0

@@ -158,12 +158,22 @@ def test_the_switch_overrides_a_backend_and_missing_figures(make_host, monkeypat
     make_host(backend="flashinfer").assert_runs_right()
 
 
-def test_flashinfer_keeps_only_steps_with_many_long_prompts(make_host):
-    host = make_host()
-    host.layer.gdn_prefill_backend, host.step.num_prefill_tokens = "flashinfer", 10**5
-    host.assert_runs_right()
-    host.step.num_prefills = lean.FLASHINFER_PROMPTS
-    host.assert_leaves_the_step()
+@pytest.mark.parametrize(
+    ("hidden", "HV", "prompts", "tokens", "keeps"),
+    [
+        (2560, 32, 8, 8192, True),
+        (2560, 32, 8, 4096, False),
+        (2560, 32, 1, 32768, False),
+        (1024, 16, 8, 16384, False),
+        (5120, 12, 1, 16384, True),
+        (5120, 48, 4, 3000, False),
+    ],
+)
+def test_flashinfer_keeps_only_the_longest_steps(hidden, HV, prompts, tokens, keeps):
+    step = SimpleNamespace(num_prefills=prompts, num_prefill_tokens=tokens)
+    for backend, expected in (("flashinfer", keeps), ("triton", False)):
+        layer = SimpleNamespace(gdn_prefill_backend=backend, hidden_size=hidden)
+        assert lean.host_is_faster(layer, step, HV) == expected
 
 
 def test_stocks_tables_are_built_when_it_takes_a_step_and_only_then(make_host):

@@ -11,7 +11,7 @@ import vllm
 
 import gdn_decode
 import gdn_patch
-from gdn_patch.server.vllm import half_reads
+from gdn_patch.server.vllm import half_reads, lean
 
 VOCABULARY = 256
 
@@ -77,6 +77,40 @@ def prefix_hits(driver):
     driver.run()
 
 
+def hits_on_a_prompts_checkpoint(driver):
+    """Gives the number of checkpoints that `prefill_step` was asked for."""
+    text = driver.prompt(2 * driver.block + 30)
+    with mock.patch.object(gdn_decode, "prefill_step", wraps=gdn_decode.prefill_step) as spy:
+        # The second prompt starts from the first one's checkpoint, and leaves the third's.
+        for length in (driver.block + 50, len(text), 2 * driver.block + 1):
+            driver.add(text[:length], 24)
+            driver.run(5)
+        driver.run()
+    return sum("checkpoint_offsets" in call.kwargs for call in spy.call_args_list)
+
+
+def long_prompts_in_chunks(driver):
+    for length in (20, 460, 333, 2 * driver.block):
+        driver.add(driver.prompt(length), 24)
+    with mock.patch.object(driver.scheduler, "max_num_scheduled_tokens", 101):
+        driver.run()
+
+
+def stock_takes_every_other_step(driver):
+    """Gives the number of calls that were left to it."""
+    for length in (20, 460, 333, 1, driver.block + 9):
+        driver.add(driver.prompt(length), 24)
+    left = 0
+    with mock.patch.object(driver.scheduler, "max_num_scheduled_tokens", driver.block + 20):
+        for _ in range(4):
+            driver.run(1)
+            with mock.patch.object(lean, "host_is_faster", return_value=True) as spy:
+                driver.run(1)
+            left += spy.call_count
+        driver.run()
+    return left
+
+
 def one_token_chunks(driver):
     driver.add(driver.prompt(20), 60)
     driver.run(4)
@@ -113,8 +147,8 @@ def one_token_chunks_without_the_flush(driver):
         one_token_chunks(driver)
 
 
-def compiled_variants(names=("packed", "step", "tokens", "replay")):
-    kernels = [getattr(gdn_decode, name).launcher.kernel for name in names]
+def compiled_variants(names=("packed", "step", "tokens", "replay", "prefill")):
+    kernels = [kernel for name in names for kernel in getattr(gdn_decode, name).launcher.kernels]
     kernels += [half_reads.gdn_flush_prompt_rows_kernel]
     return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
 
@@ -130,6 +164,8 @@ def main(job, result):
     )
     driver = Driver(job["model"], job["options"])
     at_start, report = compiled_variants(), {"scenarios": {}}
+    compilation = driver.engine.vllm_config.compilation_config
+    report["largest_graph"] = compilation.max_prefill_cudagraph_capture_tokens
     report["compiled_after_the_trial"] = tried and compiled_variants(["replay"]) - tried[0]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         arrivals(driver)

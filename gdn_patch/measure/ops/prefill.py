@@ -175,8 +175,8 @@ class Prefill(DeltaRuleOperation):
         return [batch for batch in (1, 2, 3, 4, 8, 16, 32) if batch <= most]
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
-        for (rows, warps), stages in product(((64, 4), (128, 8), (32, 2), (32, 4)), (2, 3, 1)):
-            yield Schedule(rows, warps, stages, dependent_launch=True)
+        for (rows, warps), stages in product(((64, 4), (128, 8), (32, 4), (16, 4)), (3, 2, 1)):
+            yield Schedule(rows, warps, stages)
 
 
 RECORD = Prefill()

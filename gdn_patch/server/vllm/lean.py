@@ -27,10 +27,6 @@ _PLAN = "_gdn_decode_lean"  # on a layer
 _REQUESTED = "_gdn_decode_backend"  # on its prefill operator
 _ROWS = "_gdn_decode_rows"  # on a step's metadata, which the layers of a cache group share
 
-# FlashInfer's published kernel is faster than ours only with several prompts. From this many
-# tokens on, a layer keeps the GPU busy for longer than vLLM's millisecond of Python.
-FLASHINFER_PROMPTS, FLASHINFER_TOKENS = 4, 6144
-
 
 class _Plan:
     """What a layer works out once."""
@@ -81,6 +77,18 @@ def _why_not(layer: Any, forced: bool) -> str | None:
     if requested not in ("auto", "triton") and not forced:
         return f"you chose the {requested} backend. {settings.LEAN_STEP}=1 overrides that"
     return None
+
+
+def host_is_faster(layer: Any, metadata: Any, HV: int) -> bool:
+    """By FlashInfer's published times. docs/performance.md has the reasoning."""
+    tokens = metadata.num_prefill_tokens
+    return (
+        layer.gdn_prefill_backend == "flashinfer"
+        and (metadata.num_prefills >= 4 or HV <= 16)  # it splits one prompt only for few heads
+        # Only then is the GPU busy for longer than vLLM's millisecond of Python a layer.
+        and tokens >= 4096
+        and tokens * layer.hidden_size * HV >= 5e8
+    )
 
 
 def _ranges(shape: Any, device: torch.device) -> "kernels.tuning.Ranges[bool]":
@@ -153,11 +161,7 @@ class _Core:
         count = metadata.num_prefills
         if not (count and isinstance(plan, _Plan) and metadata.spec_sequence_masks is None):
             return False
-        if not plan.ranges.at(count * plan.HV) or (
-            layer.gdn_prefill_backend == "flashinfer"
-            and count >= FLASHINFER_PROMPTS
-            and metadata.num_prefill_tokens >= FLASHINFER_TOKENS
-        ):
+        if not plan.ranges.at(count * plan.HV) or host_is_faster(layer, metadata, plan.HV):
             return False
         bypassed = {vllm.CORE: self.stock, **methods(layer, vllm.DECODE)}
         bypassed |= {name: self.namespace[alias] for alias, name in vllm.BYPASSED.items()}

@@ -19,6 +19,8 @@ from .solve import gdn_prefill_solve_kernel
 
 MOST_TOKENS = 2**24
 
+_PER_CHUNK = Schedule(64, 4, 1)  # for the first two launches
+
 
 class _Call(NamedTuple):
     mixed_qkv: Tensor
@@ -104,7 +106,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     )
 
     def launch(kernel: Any, schedule: Schedule, programs: int, **more: int) -> Launch:
-        given = known | more | {"DEPENDENT_LAUNCH": schedule.dependent_launch}
+        given = known | more
         arguments = {name: given[name] for name in kernel.arg_names if name in given}
         return Launch(schedule, programs, arguments, kernel)
 
@@ -116,21 +118,12 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         more = {"ROWS": rows, "STAGES": stages, "CHANNELS": power_of_2(-(-D // programs))}
         return launch(gdn_prefill_scan_kernel, schedule, N * programs if T else 0, **more)
 
-    chunks, plain = most_chunks(T, N), Schedule(64, 4, 1, ladder.values[0].dependent_launch)
-    run = 2 if gpu.interpreted else RUN
+    chunks, run = most_chunks(T, N), 2 if gpu.interpreted else 8
     before = (
-        launch(
-            gdn_prefill_conv_kernel,
-            plain._replace(warps=CONV_WARPS),
-            chunks * (2 * shape.H + HV),
-            RUN=run,
-        ),
-        launch(gdn_prefill_solve_kernel, plain, chunks * HV),
+        launch(gdn_prefill_conv_kernel, _PER_CHUNK, chunks * (2 * shape.H + HV), RUN=run),
+        launch(gdn_prefill_solve_kernel, _PER_CHUNK, chunks * HV),
     )
     return plan_from(ladder, N * HV, scan)._replace(before=before)
-
-
-RUN, CONV_WARPS = 8, 4
 
 
 def _on_cpu(call: _Call) -> None:

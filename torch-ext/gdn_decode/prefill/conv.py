@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..delta_rule.recurrence import await_previous_kernel, is_live, is_set
+from ..delta_rule.recurrence import is_live, is_set
 from .chunks import CHUNK, find_chunk, rounded
 
 TABLES = (
@@ -60,7 +60,6 @@ def gdn_prefill_conv_kernel(
     K: tl.constexpr,
     V: tl.constexpr,
     SCRATCH: tl.constexpr,
-    DEPENDENT_LAUNCH: tl.constexpr,
     WIDTH: tl.constexpr,
     HISTORY: tl.constexpr,  # strides: (channel, tap)
     WEIGHTS: tl.constexpr,
@@ -91,8 +90,6 @@ def gdn_prefill_conv_kernel(
         )
         place = tl.where(is_value, SCRATCH[3] + (head - 2 * H) * PADDED_V, head * PADDED_K)
 
-    if DEPENDENT_LAUNCH:
-        await_previous_kernel()
     tables: tl.tuple = cu_seqlens_ptr, starts_stride, checkpoint_offsets_ptr, offsets_stride
     tables += has_checkpoints, tokens
     sequence, start, first, rows = find_chunk(tl.program_id(0) // HEADS, sequences, tables)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..delta_rule.recurrence import await_previous_kernel, is_live, is_set, locate
+from ..delta_rule.recurrence import is_live, is_set, locate
 from .chunks import CHUNK, product, rounded, span_of
 from .conv import SLOTS, TABLES
 
@@ -112,7 +112,6 @@ def gdn_prefill_scan_kernel(
     K: tl.constexpr,
     V: tl.constexpr,
     SCRATCH: tl.constexpr,
-    DEPENDENT_LAUNCH: tl.constexpr,
     WIDTH: tl.constexpr,
     HISTORY: tl.constexpr,
     ROWS: tl.constexpr,
@@ -133,8 +132,6 @@ def gdn_prefill_scan_kernel(
     place, head, first_row = locate(HV, V, ROWS)
     sequence = sequences - 1 - place  # hosts put the longest last
     rows, columns = first_row + tl.arange(0, ROWS), tl.arange(0, SCRATCH[0])[None, :]
-    if DEPENDENT_LAUNCH:
-        await_previous_kernel()
     tables: tl.tuple = cu_seqlens_ptr, starts_stride, checkpoint_offsets_ptr, offsets_stride
     tables += has_checkpoints, tokens
     start, cut, end = span_of(sequence, tables)

@@ -15,7 +15,6 @@ class Schedule(NamedTuple):
     rows: int  # of the state, per program
     warps: int
     stages: int  # chunks whose loads are in flight at once
-    dependent_launch: bool = False
 
     @property
     def family(self) -> bool:
@@ -23,8 +22,7 @@ class Schedule(NamedTuple):
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        overlap = {"launch_pdl": True} if self.dependent_launch else {}
-        return {"num_warps": self.warps, "num_stages": 1, **overlap}
+        return {"num_warps": self.warps, "num_stages": 1}
 
 
 @dataclass(eq=False)
@@ -35,19 +33,15 @@ class PrefillVariant(Variant[Shape, Schedule]):
         "rows": (16, 32, 64, 128, 256),
         "warps": (1, 2, 4, 8, 16),
         "stages": (1, 2, 3, 4),
-        "dependent_launch": (False, True),
     }
 
     def key(self, shape: Shape, gpu: Gpu) -> Key:
         return key_of(self.name, shape, gpu)
 
-    def runnable(self, schedule: Schedule, gpu: Gpu) -> Schedule:
-        return schedule if gpu.overlaps_launches else schedule._replace(dependent_launch=False)
-
 
 def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     """More rows would spill on most GPUs, and more stages overflow their shared memory."""
-    return always(Schedule(256, 4, 1) if gpu.interpreted else Schedule(32, 4, 1))
+    return always(Schedule({"interpreter": 256, "cuda": 32, "hip": 16}[gpu.backend], 4, 1))
 
 
 PREFILL = PrefillVariant("prefill", _rule_of_thumb)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..delta_rule.recurrence import await_previous_kernel, gates, state_decay
+from ..delta_rule.recurrence import gates, state_decay
 from .chunks import CHUNK, find_chunk, product, rounded
 from .conv import TABLES
 
@@ -50,7 +50,6 @@ def gdn_prefill_solve_kernel(
     H: tl.constexpr,
     HV: tl.constexpr,
     SCRATCH: tl.constexpr,
-    DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """With G the running sum of g in a chunk, and W[i, j] = exp(G[i] - G[j]) beta[j] for j <= i:
 
@@ -65,8 +64,6 @@ def gdn_prefill_solve_kernel(
     K: tl.constexpr = SCRATCH[0]
     dtype: tl.constexpr = workspace_ptr.dtype.element_ty
     head = tl.program_id(0) % HV
-    if DEPENDENT_LAUNCH:
-        await_previous_kernel()
     tables: tl.tuple = cu_seqlens_ptr, starts_stride, checkpoint_offsets_ptr, offsets_stride
     tables += has_checkpoints, tokens
     _, _, first, rows = find_chunk(tl.program_id(0) // HV, sequences, tables)
