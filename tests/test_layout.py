@@ -29,6 +29,7 @@ def imported(path, root):
         ("hosts", "install|server|measure|tune|cli|gdn_decode|torch"),
         ("install", "server|measure|tune|cli|gdn_decode|torch|vllm"),
         ("server", "install|measure|tune|cli|typer|kernels"),
+        ("compare", "server|measure|tune|cli|gdn_decode|torch|vllm"),
         ("measure", "tune|cli"),
         ("tune", "cli"),
     ],

@@ -163,7 +163,7 @@ def test_without_our_flush_a_one_token_chunk_would_spoil_its_request(reports, er
 @pytest.mark.parametrize("name", ENGINES)
 def test_ours_ran_and_nothing_of_it_compiled_while_serving(reports, name):
     report, (_, variables, expected) = reports(name), ENGINES[name]
-    ours = set(re.findall(r"\bgdn_(?:decode|prefill)_([a-z]+)_kernel", str(report["kernels"])))
+    ours = set(re.findall(r"\bgdn_decode_(?:prefill_)?([a-z]+)_kernel", str(report["kernels"])))
     assert ours >= set(expected) and bool(ours) == bool(expected)
     assert ("scan" in ours) == ("scan" in expected)
     if name != "speculation":  # whose steps with drafts stay vLLM's
@@ -186,7 +186,8 @@ def test_the_scenarios_did_what_they_are_for(reports, name):
     if "step" in ENGINES[name][2]:
         assert "fuses conv, recurrence and norm" in report["log"]
     if "scan" in ENGINES[name][2]:
-        assert report["scenarios"]["stock_takes_every_other_step"]["count"] > 0
+        left = report["scenarios"]["stock_takes_every_other_step"]["count"]
+        assert left > 0 or name == "speculation"  # whose drafts leave them to vLLM anyway
         assert report["largest_graph"] == 1024 and "raises the prefill graphs" in report["log"]
     elif name != "broken compiler":
         assert report["largest_graph"] == 48

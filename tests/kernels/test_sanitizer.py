@@ -33,7 +33,7 @@ torch.cuda.synchronize()
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing(tool):
-    options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=gdn_"]
+    options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=gdn_decode"]
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, "-c", SANITIZED],
         env=os.environ

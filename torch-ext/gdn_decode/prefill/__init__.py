@@ -12,10 +12,10 @@ from ..layout import INTEGERS, UnsupportedError
 from ..schedule import Gpu
 from . import reference, schedules
 from .chunks import most_chunks, scratch_for
-from .conv import gdn_prefill_conv_kernel
-from .scan import gdn_prefill_scan_kernel
+from .conv import gdn_decode_prefill_conv_kernel
+from .scan import gdn_decode_prefill_scan_kernel
 from .schedules import Schedule
-from .solve import gdn_prefill_solve_kernel
+from .solve import gdn_decode_prefill_solve_kernel
 
 MOST_TOKENS = 2**24
 
@@ -116,12 +116,12 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         # Larger tiles than a 16-bit Qwen's would not fit in shared memory several times.
         stages = schedule.stages if scratch.K * qkv.itemsize <= 256 else 1
         more = {"ROWS": rows, "STAGES": stages, "CHANNELS": power_of_2(-(-D // programs))}
-        return launch(gdn_prefill_scan_kernel, schedule, N * programs if T else 0, **more)
+        return launch(gdn_decode_prefill_scan_kernel, schedule, N * programs if T else 0, **more)
 
     chunks, run = most_chunks(T, N), 2 if gpu.interpreted else 8
     before = (
-        launch(gdn_prefill_conv_kernel, _PER_CHUNK, chunks * (2 * shape.H + HV), RUN=run),
-        launch(gdn_prefill_solve_kernel, _PER_CHUNK, chunks * HV),
+        launch(gdn_decode_prefill_conv_kernel, _PER_CHUNK, chunks * (2 * shape.H + HV), RUN=run),
+        launch(gdn_decode_prefill_solve_kernel, _PER_CHUNK, chunks * HV),
     )
     return plan_from(ladder, N * HV, scan)._replace(before=before)
 
@@ -135,12 +135,12 @@ def _on_cpu(call: _Call) -> None:
 
 launcher = Launcher(
     "prefill_step",
-    gdn_prefill_scan_kernel,
+    gdn_decode_prefill_scan_kernel,
     _Call,
     _plan,
     _on_cpu,
     written=("state", "out", "conv_state", "workspace"),
-    before=(gdn_prefill_conv_kernel, gdn_prefill_solve_kernel),
+    before=(gdn_decode_prefill_conv_kernel, gdn_decode_prefill_solve_kernel),
 )
 
 

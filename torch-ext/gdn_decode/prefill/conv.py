@@ -33,7 +33,7 @@ def _silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=[*TABLES, *SLOTS])
-def gdn_prefill_conv_kernel(
+def gdn_decode_prefill_conv_kernel(
     mixed_qkv_ptr: tl.tensor,
     conv_state_ptr: tl.tensor,
     conv_weight_ptr: tl.tensor,

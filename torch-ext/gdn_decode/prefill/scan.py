@@ -82,7 +82,7 @@ def _store_history(
 
 
 @triton.jit(do_not_specialize=[*TABLES, *SLOTS, "checkpoint_indices_ptr", "checkpoints_stride"])
-def gdn_prefill_scan_kernel(
+def gdn_decode_prefill_scan_kernel(
     mixed_qkv_ptr: tl.tensor,
     state_ptr: tl.tensor,
     out_ptr: tl.tensor,

@@ -32,7 +32,7 @@ def _invert(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         *(*TABLES, "a_ptr", "b_ptr", "A_log_ptr", "dt_bias_ptr", "a_stride", "b_stride")
     ]
 )
-def gdn_prefill_solve_kernel(
+def gdn_decode_prefill_solve_kernel(
     a_ptr: tl.tensor,
     b_ptr: tl.tensor,
     A_log_ptr: tl.tensor,
