@@ -76,7 +76,7 @@ def apply(
     mode: Annotated[
         Mode,
         typer.Option(
-            help="file appends a block to up to four modules; plugin changes no file of the host."
+            help="file appends a block to up to five modules; plugin changes no file of the host."
         ),
     ] = Mode.file,
     host: HostOption = "vllm",

@@ -11,7 +11,7 @@ STRICT = "GDN_DECODE_STRICT"
 EFFECTS = {
     f"{DISABLE}=1": "starts a patched server as stock",
     f"{HALF_READS}=0|1": "overrides `apply --half-reads`",
-    f"{LEAN_STEP}=0|1": "turns the lean step and the larger graphs off, or on for any GPU",
+    f"{LEAN_STEP}=0|1": "turns the lean step and all that builds on it off, or on for any GPU",
     "GDN_DECODE_TUNING=FILE": "names the tuning table",  # read by gdn_decode.tuning
     f"{STRICT}=1": "makes `status` fail if that table is missing or damaged",
 }

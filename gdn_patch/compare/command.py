@@ -12,7 +12,7 @@ from .load import Load
 from .prompts import FilePrompts, Prompts, RandomPrompts
 from .server import Server, api_keys
 
-MOST_USERS = 1000  # each is a thread and a socket, of which a process may usually have 1,024
+MOST_USERS = 1000  # each is a socket, of which a process may usually have 1,024
 DEFAULT_PROMPTS = "256-1024"
 
 

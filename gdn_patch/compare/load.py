@@ -1,19 +1,15 @@
 """Users who each send one streaming request after another, and what they see."""
 
-import http.client
-import json
+import asyncio
 import statistics
-import threading
 import time
-from collections.abc import Iterator
-from concurrent import futures
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..errors import PatchError
 from .prompts import Prompt, Prompts
-from .server import Server
+from .server import SECONDS_FOR_A_TOKEN, Server
 
 _SECONDS_BETWEEN_ARRIVALS = 0.005
 
@@ -44,11 +40,10 @@ def ordinary_tokens(server: Server) -> int:
     """A number of token ids that the model is known to have."""
     for count in (100_000, 30_000, 1000):
         try:
-            with server.request("/v1/completions", _body(server, {"prompt": [count]}, 1)) as reply:
-                if b'"error"' not in reply.read():
-                    return count
+            asyncio.run(_ask(server, {"prompt": [count]}, 1, Answer(0)))
         except PatchError:
             continue
+        return count
     return 200
 
 
@@ -58,17 +53,16 @@ def _body(server: Server, prompt: Prompt, tokens: int) -> dict[str, Any]:
     return {"model": server.model, "stream": True, "stream_options": counting, **sampling, **prompt}
 
 
-def _ask(server: Server, prompt: Prompt, tokens: int) -> Iterator[int]:
-    """The number of new tokens in each piece of the answer."""
+async def _ask(server: Server, prompt: Prompt, tokens: int, answer: Answer) -> None:
     path, seen = f"/v1{'/chat' * ('messages' in prompt)}/completions", 0
-    with server.request(path, _body(server, prompt, tokens)) as reply:
-        for line in reply:
-            if line.startswith(b"data: {"):
-                if "error" in (piece := json.loads(line[6:])):
-                    raise server.refusal(json.dumps(piece["error"]))
-                if new := piece["usage"]["completion_tokens"] - seen:
-                    seen += new
-                    yield new
+
+    def note(piece: dict[str, Any]) -> None:
+        nonlocal seen
+        if new := piece["usage"]["completion_tokens"] - seen:
+            seen += new
+            answer.pieces.append((time.perf_counter(), new))
+
+    await server.stream(path, _body(server, prompt, tokens), note)
     if not seen:
         raise server.failure("answered with no token")
 
@@ -92,44 +86,42 @@ def summarise(answers: list[Answer], start: float, end: float) -> Figures:
     )
 
 
-def measure(server: Server, load: Load, seed: str, vocabulary: int) -> Figures:
-    """For `load.seconds`, from shortly after the last user has got a first token."""
+async def _measure(server: Server, load: Load, seed: str, vocabulary: int) -> Figures:
+    firsts: list[Answer] = []
     answers: list[Answer] = []
-    served: set[int] = set()
-    over = threading.Event()
 
-    def user(number: int) -> None:
+    async def user(number: int) -> None:
         # The first answers differ in length, so that the users do not move in step.
         tokens = max(load.output_tokens * (load.users - number) // load.users, 1)
-        over.wait(number * _SECONDS_BETWEEN_ARRIVALS)
-        for prompt in load.prompts.for_user(seed, number, load.users, vocabulary):
-            if over.is_set():
-                return
-            answers.append(answer := Answer(time.perf_counter()))
-            for new in _ask(server, prompt, tokens):
-                answer.pieces.append((time.perf_counter(), new))
-                served.add(number)
-                if over.is_set():
-                    return
-            tokens = load.output_tokens
+        await asyncio.sleep(number * _SECONDS_BETWEEN_ARRIVALS)
+        for count, prompt in enumerate(load.prompts.for_user(seed, number, load.users, vocabulary)):
+            (answers if count else firsts).append(answer := Answer(time.perf_counter()))
+            await _ask(server, prompt, load.output_tokens if count else tokens, answer)
 
-    def wait(seconds: float) -> None:
-        for failed in futures.wait(users, seconds, futures.FIRST_EXCEPTION).done:
-            failed.result()
+    async def wait(seconds: float) -> None:
+        failed, _ = await asyncio.wait(users, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
+        for task in failed:
+            task.result()
 
-    pool = futures.ThreadPoolExecutor(load.users)
+    users = [asyncio.create_task(user(number)) for number in range(load.users)]
     try:
-        users = [pool.submit(user, number) for number in range(load.users)]
-        while len(served) < load.users:
-            wait(0.02)
-        wait(load.seconds / 5)
+        served, progress = 0, time.perf_counter()
+        while served < load.users:
+            await wait(0.02)
+            if served < (served := sum(bool(answer.pieces) for answer in firsts)):
+                progress = time.perf_counter()
+            elif time.perf_counter() > progress + SECONDS_FOR_A_TOKEN:
+                raise server.failure(f"gave no further user a token in {SECONDS_FOR_A_TOKEN} s")
+        await wait(load.seconds / 5)
         start = time.perf_counter()
-        wait(load.seconds)
-        end = time.perf_counter()
-    except (OSError, http.client.HTTPException) as error:
-        raise server.failure(f"stopped answering ({error!r})") from error
+        await wait(load.seconds)
+        return summarise(firsts + answers, start, time.perf_counter())
     finally:
-        over.set()
-        pool.shutdown(wait=False)  # after an error, they end with the server
-    futures.wait(users)
-    return summarise(answers, start, end)
+        for task in users:
+            task.cancel()
+        await asyncio.gather(*users, return_exceptions=True)
+
+
+def measure(server: Server, load: Load, seed: str, vocabulary: int) -> Figures:
+    """For `load.seconds`, from shortly after the last user has got a first token."""
+    return asyncio.run(_measure(server, load, seed, vocabulary))

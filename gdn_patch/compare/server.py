@@ -1,6 +1,7 @@
 """One `vllm serve`, on a port of its own."""
 
 import argparse
+import asyncio
 import contextlib
 import http.client
 import json
@@ -8,7 +9,7 @@ import re
 import socket
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..errors import PatchError
 from . import process
 
 _HOST = "127.0.0.1"
-_SECONDS_FOR_A_TOKEN = 600
+SECONDS_FOR_A_TOKEN = 600
 _UNREACHABLE = re.compile(r"--(uds|headless|grpc|ssl[-_].*)(=.*)?")
 _OUR_LINE = re.compile(r"\bgdn-decode [^\x1b\r\n]*")
 
@@ -55,28 +56,43 @@ class Server:
 
     def wait_until_up(self) -> None:
         while self.process.poll() is None:
-            with contextlib.suppress(OSError, http.client.HTTPException):
-                with self.request("/v1/models") as reply:
-                    self.model = json.load(reply)["data"][0]["id"]
+            connection = http.client.HTTPConnection(_HOST, self.port, timeout=SECONDS_FOR_A_TOKEN)
+            with (
+                contextlib.suppress(OSError, http.client.HTTPException),
+                contextlib.closing(connection),
+            ):
+                connection.request("GET", "/v1/models", headers=self.headers)
+                if (reply := connection.getresponse()).status != http.HTTPStatus.OK:
+                    raise self.refusal(reply.read())
+                self.model = json.load(reply)["data"][0]["id"]
                 return
             time.sleep(0.2)
         raise self.failure("did not start")
 
-    @contextlib.contextmanager
-    def request(self, path: str, body: Any = None) -> Iterator[http.client.HTTPResponse]:
-        connection = http.client.HTTPConnection(_HOST, self.port, timeout=_SECONDS_FOR_A_TOKEN)
-        with contextlib.closing(connection):
-            connection.request(
-                "POST" if body else "GET", path, body and json.dumps(body), self.headers
-            )
-            with connection.getresponse() as reply:
-                if reply.status != http.HTTPStatus.OK:
-                    raise self.refusal(reply.read().decode(errors="replace"))
-                yield reply
+    async def stream(self, path: str, body: Any, on_piece: Callable[[Any], None]) -> None:
+        """On a bare socket: with a thread for each user, `http.client` could not keep up."""
+        content = json.dumps(body).encode()
+        headers = {"Host": _HOST, "Connection": "close", "Content-Length": len(content)}
+        head = "".join(f"{name}: {value}\r\n" for name, value in (headers | self.headers).items())
+        try:
+            reader, writer = await asyncio.open_connection(_HOST, self.port, limit=1 << 24)
+            with contextlib.closing(writer):
+                writer.write(f"POST {path} HTTP/1.1\r\n{head}\r\n".encode() + content)
+                if (await reader.readuntil(b"\r\n\r\n")).split()[1] != b"200":
+                    raise self.refusal(await reader.read())
+                # An event is one chunk, so the lines that give chunks' sizes fall between them.
+                while not (event := await reader.readuntil(b"\n\n")).endswith(b"[DONE]\n\n"):
+                    if data := event.partition(b"data: ")[2]:  # else it keeps the line alive
+                        if "error" in (piece := json.loads(data)):
+                            raise self.refusal(data)
+                        on_piece(piece)
+        except (OSError, EOFError) as error:
+            raise self.failure("stopped answering") from error
 
-    def refusal(self, answer: str) -> PatchError:
+    def refusal(self, answer: bytes) -> PatchError:
+        said = answer.decode(errors="replace").strip()[:600]
         return PatchError(
-            f"The {self.name} server refused a request: {answer.strip()[:600]}\n"
+            f"The {self.name} server refused a request: {said}\n"
             "Change the prompts, --prompt-tokens, --output-tokens or the server's flags."
         )
 

@@ -31,6 +31,12 @@ STREAMING_CHECK = "_validate_resumable_request"
 CHUNK_TABLES = "_build_chunk_metadata"
 GRAPH_SIZES = "_set_cudagraph_sizes"
 MEMORY = "determine_available_memory"
+ALLOCATION = (  # the first calls the others, on each cache group
+    *("allocate_slots", "remove_skipped_blocks", "get_num_blocks_to_allocate"),
+    *("allocate_new_blocks", "cache_blocks"),
+)
+
+CACHE_MANAGERS = ("FullAttentionManager", "MambaManager")
 
 WORKER = "vllm.v1.worker.gpu_worker.Worker"
 
@@ -218,6 +224,19 @@ LARGER_GRAPHS = Replacement(
     since=(0, 35),
     switch=settings.LEAN_STEP,
 )
+_CACHE_KEEPERS = (
+    HostCode("cache", "KVCacheManager"),
+    HostCode("cache groups", "get_kv_cache_coordinator"),
+    HostCode("state cache", "MambaManager"),
+)
+QUIET_ALLOCATION = Replacement(
+    "quiet allocation",
+    (*_CACHE_KEEPERS, HostCode("state cache", "FullAttentionManager")),
+    LEAN_STEP.name,
+    forcible=False,
+    since=(0, 35),
+    switch=settings.LEAN_STEP,
+)
 # All the code that decides who reads a slot between flushes. See server/vllm/half_reads.py.
 # Whole classes, as any of their methods could.
 HALF_READS = Replacement(
@@ -237,9 +256,7 @@ HALF_READS = Replacement(
         HostCode("scheduler", "Scheduler"),
         HostCode("async scheduler", "AsyncScheduler"),
         HostCode("scheduler config", "get_scheduler_cls"),
-        HostCode("cache", "KVCacheManager"),
-        HostCode("cache groups", "get_kv_cache_coordinator"),
-        HostCode("state cache", "MambaManager"),
+        *_CACHE_KEEPERS,
         HostCode("blocks", "BlockPool"),
         HostCode("config", "validate_mamba_cached_kernel"),  # bans KV connectors
         HostCode("config", "use_replayssm_trackers"),
@@ -280,10 +297,10 @@ VLLM = Host(
     replacements=(
         *(PACKED_DECODE, STATE_PREFETCH, FUSED_STEP, FUSED_NORM),
         *(MIXED_BATCHES, QKV_IN_PLACE, REPLAY_DECODE, HALF_READS),
-        *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS),
+        *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION),
     ),
     patched_roles=("fla", "layer"),
-    guard_roles=("frontend", "model defaults"),
+    guard_roles=("frontend", "model defaults", "cache"),
     plugins=Plugins("vllm.general_plugins", "VLLM_PLUGINS"),
     invariance_switch="VLLM_BATCH_INVARIANT",
     state_dtype=StateDtype(config_read_for="(?i)qwen(3_5|4_?exp)"),

@@ -39,10 +39,12 @@ def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env):
     for mode, *options in (("file", "--half-reads"), ("plugin",)):
         real.cli("apply", "--mode", mode, *options)
         assert snapshot(twin.package) == before
-        served = serve(real.python, VLLM.rows[-1], *(["streaming"] if options else []))
+        served = serve(real.python, VLLM.rows[-1], "cache", *(["streaming"] if options else []))
         assert served["ours"] and served["backend"]
         assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
-        (line,) = served["log"]
+        line, partial_hits = served["log"]
+        assert "matches prefixes within a block" in partial_hits and all(served["cache"]["left"])
+        assert all(counts["skipped"] > 20 for counts in served["cache"]["counts"])
         assert f"({mode} mode) replaced: packed decode" in line
         if options:
             refused, *others = served["streaming"]

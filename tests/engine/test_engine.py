@@ -179,6 +179,7 @@ def test_ours_ran_and_nothing_of_it_compiled_while_serving(reports, name):
 def test_the_scenarios_did_what_they_are_for(reports, name):
     report = reports(name)
     assert report["scenarios"]["preemption"]["count"] > 0
+    assert ("skipped" in report["cache_calls"]) == (name not in ("stock", "no lean step"))
     if name == "speculation":
         assert report["most_tokens_at_once"] > 1
     elif "uncached" not in name:

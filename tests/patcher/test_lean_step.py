@@ -208,9 +208,7 @@ def test_stocks_tables_are_built_when_it_takes_a_step_and_only_then(make_host):
 
 
 def test_the_switch_turns_all_of_it_off(env):
-    ours = {
-        replacement.name for replacement in (vllm.LEAN_STEP, vllm.LATE_TABLES, vllm.LARGER_GRAPHS)
-    }
+    ours = {"lean step", "late tables", "larger graphs", "quiet allocation"}
     env.cli("apply")
     assert ours <= env.status()["replaced"].keys()
     assert env.status(GDN_DECODE_LEAN_STEP="0")["not_replaced"].keys() == ours

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import cache_audit
 import torch
 import vllm
 
@@ -164,6 +165,7 @@ def main(job, result):
     )
     driver = Driver(job["model"], job["options"])
     at_start, report = compiled_variants(), {"scenarios": {}}
+    report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config
     report["largest_graph"] = compilation.max_prefill_cudagraph_capture_tokens
     report["compiled_after_the_trial"] = tried and compiled_variants(["replay"]) - tried[0]

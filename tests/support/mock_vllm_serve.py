@@ -48,8 +48,12 @@ class Handler(BaseHTTPRequestHandler):
             if flags.fault == "dies" and count > 3:
                 print(" ERROR out of memory", flush=True)
                 os._exit(1)
-            self.wfile.write(b'data: {"usage": {"completion_tokens": %d}}\n\n' % count)
-        self.wfile.write(b"data: [DONE]\n\n")
+            self.send_event(b'{"usage": {"completion_tokens": %d}}' % count)
+        self.send_event(b"[DONE]")
+
+    def send_event(self, data):
+        event = b"data: %s\n\n" % data
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(event), event))
 
 
 class Server(ThreadingHTTPServer):

@@ -8,6 +8,7 @@ import sys
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
+import cache_audit
 import interpreter
 import stubs
 import torch
@@ -198,4 +199,6 @@ def main(job):
     }
     if "streaming" in actions:
         report["streaming"] = list(ask_for_streaming_input())
+    if "cache" in actions:
+        report["cache"] = cache_audit.audit_many()
     print(json.dumps(report))

@@ -229,7 +229,8 @@ def test_another_rounding_needs_more_than_noise(time, winner):
 def test_the_batches_fit_the_room(room):
     for record, variant in (pair for pair in records.VARIANTS.values() if pair[0].pools):
         found = record.tuned_batches(variant, Layer(), room)
-        assert found[:2] == [1, 2] and 16 <= found[-1] <= 2 * room / Layer().state_bytes
+        least = 2 if record.name == "prefill" else 16  # its rows are whole prompts
+        assert found[:2] == [1, 2] and least <= found[-1] <= 2 * room / Layer().state_bytes
         assert record.tuned_batches(variant, Layer(16, 1024), room)[0] == 1
 
 

@@ -3,7 +3,7 @@
 from ...hosts import vllm
 from .. import packed
 from ..seam import Seam
-from . import graphs, half_reads, lean, prefetch, replay, step, tables, tokens
+from . import allocation, graphs, half_reads, lean, prefetch, replay, step, tables, tokens
 
 # A layer's methods come first: if its class is not found, nothing in its module has changed.
 SEAMS = (
@@ -18,4 +18,5 @@ SEAMS = (
     Seam(vllm.REPLAY_DECODE, "layer", replay.attach),
     Seam(vllm.HALF_READS, "frontend", half_reads.refuse_streaming_input),
     Seam(vllm.LARGER_GRAPHS, "model defaults", graphs.attach),
+    Seam(vllm.QUIET_ALLOCATION, "cache", allocation.attach),
 )
