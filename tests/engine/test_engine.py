@@ -19,9 +19,10 @@ pytestmark = [
     pytest.mark.xdist_group("engine"),
 ]
 
+FALLBACK = "stock_takes_every_other_step"
 SCENARIOS = [
     *("small_and_large_batches", "arrivals", "prefix_hits"),
-    *("hits_on_a_prompts_checkpoint", "long_prompts_in_chunks", "stock_takes_every_other_step"),
+    *("hits_on_a_prompts_checkpoint", "long_prompts_in_chunks", FALLBACK),
     *("one_token_chunks", "preemption", "aborts"),
 ]
 REPLAY, UNCACHED = {"use_replayssm": True}, {"enable_prefix_caching": False}
@@ -32,6 +33,7 @@ ENGINES = {
     "stock": ({}, {"GDN_DECODE_DISABLE": "1"}, []),
     "broken compiler": ({}, {}, []),
     "default": ({}, {}, ["step", "scan"]),
+    "default backend": ({"gdn_prefill_backend": None}, {}, ["step", "scan"]),
     "no lean step": ({}, {"GDN_DECODE_LEAN_STEP": "0"}, ["step", "tokens"]),
     "uncached": (UNCACHED, {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}, ["step", "scan"]),
     "speculation": (
@@ -148,6 +150,8 @@ def as_close_as(ours, stock):
 def test_tokens_are_as_close_to_fp32_as_stocks(errors, name, scenario):
     if (name, scenario) == ("replay", "one_token_chunks"):
         pytest.skip("without half reads this is vLLM's own plan, which drops those tokens")
+    if (name, scenario) == ("default backend", FALLBACK) and not find_spec("flashinfer"):
+        pytest.skip("needs FlashInfer")
     assert as_close_as(errors(name, scenario), errors("stock", scenario))
 
 
@@ -187,12 +191,12 @@ def test_the_scenarios_did_what_they_are_for(reports, name):
     if "step" in ENGINES[name][2]:
         assert "fuses conv, recurrence and norm" in report["log"]
     if "scan" in ENGINES[name][2]:
-        left = report["scenarios"]["stock_takes_every_other_step"]["count"]
-        assert left > 0 or name == "speculation"  # whose drafts leave them to vLLM anyway
         assert report["largest_graph"] == 1024 and "raises the prefill graphs" in report["log"]
     elif name != "broken compiler":
         assert report["largest_graph"] == 48
-    if name in ("default", "replay", "half reads"):
+    if name in ("default", "uncached", "replay", "half reads"):
+        assert report["scenarios"][FALLBACK]["count"] > 0
+    if name in ("default", "default backend", "replay", "half reads"):
         hits = report["scenarios"]["hits_on_a_prompts_checkpoint"]
         first, second, third = sorted(request["cached"] for request in hits["requests"])
         assert hits["count"] > 0 and first == 0 and third == 2 * second > 0
