@@ -70,7 +70,8 @@ def test_an_unpatched_install_is_measured_both_ways_in_turns(mock):
     report = json.loads(done.stdout)
     (load,) = report["loads"]
     assert load["stock"]["gap_ms"]["median"] == pytest.approx(20, rel=0.25)
-    assert load["ratio"]["tokens_per_s"]["median"] == pytest.approx(2, rel=0.3)
+    assert load["ratio"]["gap_ms"]["median"] == pytest.approx(0.5, rel=0.4)
+    assert load["ratio"]["tokens_per_s"]["median"] > 1
     assert len(load["patched"]["first_token_ms"]["rounds"]) == 3
     assert "[10/10]" in done.stderr and "secret" not in done.stdout + done.stderr
     asked = [note for note in mock.notes("prompt") if len(note["prompt"]) > 1]

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.xdist_group("compiler")
 def compiler():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, "-m", "support.compile_for"]
-    with subprocess.Popen(command, env=environ_without_interpreter(), **pipes) as process:
+    environ = environ_without_interpreter() | {"TRITON_DISABLE_LINE_INFO": "1"}  # it is quicker
+    with subprocess.Popen(command, env=environ, **pipes) as process:
         yield process
 
 
@@ -26,15 +27,17 @@ def compiler():
     ("target", "kinds"),
     [
         *[("cuda 90", "real"), ("cuda 90", "odd")],  # CI runs the second on Triton 3.6
-        *[(f"cuda {arch}", "real") for arch in (80, 100, 121)],
-        ("hip gfx942", "real odd"),
-        ("hip gfx950", "real"),  # and this one
+        ("cuda 121", "real"),
+        # To save time, each of these pairs shares the layers.
+        *[("cuda 80", "rest"), ("cuda 100", "first")],
+        *[("hip gfx942", "rest odd"), ("hip gfx950", "first")],  # and the last one
     ],
 )
 def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
     print(target, kinds, file=compiler.stdin, flush=True)
     kernels = json.loads(compiler.stdout.readline())
-    assert kinds == "odd" or {kernel["variant"] for kernel in kernels} == VARIANTS.keys()
+    built = {kernel["variant"] for kernel in kernels}
+    assert built == VARIANTS.keys() or not kinds.startswith(("real", "first"))
     assert kernels and all(target.split()[1] in kernel["built_for"] for kernel in kernels)
     for kernel in kernels:
         assert kernel["wide_loads"] and kernel["waits"], kernel

@@ -47,7 +47,10 @@ def compile_all(backend, arch, *kinds):
     gpu = Gpu(backend, int(arch) if arch.isdigit() else arch, 64 if backend == "hip" else 32)
     pretend_to_have(gpu)
     for record, kind in itertools.product(RECORDS, kinds):
-        for layer in record.layers.real if kind == "real" else [record.layers.odd]:
+        real = record.layers.real
+        for layer in {"real": real, "first": real[:1], "rest": real[1:]}.get(
+            kind, [record.layers.odd]
+        ):
             for variant in record.variants_for(layer):
                 promised = record.arguments(variant, layer, 1, "cpu").get("prefetch_state", False)
                 about = {"variant": variant.name, "layer": str(layer), "kind": kind}
