@@ -80,7 +80,7 @@ def _why_not(layer: Any, forced: bool) -> str | None:
 
 
 def host_is_faster(layer: Any, metadata: Any, HV: int) -> bool:
-    """By FlashInfer's published times. docs/performance.md has the reasoning."""
+    """By FlashInfer's published times. docs/lean-step.md has the reasoning."""
     tokens = metadata.num_prefill_tokens
     return (
         layer.gdn_prefill_backend == "flashinfer"
