@@ -40,6 +40,7 @@ def main() -> None:
         found = fingerprints(host, version, fetch(host.package, version))
         others = [releases[other] for other in releases if other != version]
         new = [code for code in found if all(o.get(code) != found[code] for o in others)]
+        new = [code for code in new if not code.endswith(": file")]
         print(
             f"{version}: " + (f"new code to review in {'; '.join(new)}" if new else "no new code")
         )

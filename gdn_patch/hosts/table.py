@@ -111,7 +111,7 @@ class Host:
         return Path(__file__).with_name(f"{self.package}_releases.json")
 
     def tested_releases(self) -> dict[str, dict[str, str]]:
-        """version -> code -> fingerprint, oldest first."""
+        """version -> code or file -> fingerprint, oldest first."""
         return json.loads(self.releases_path.read_bytes())["releases"]
 
     def row_for(self, release: tuple[int, ...]) -> Row | None:

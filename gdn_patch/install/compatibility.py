@@ -6,7 +6,7 @@ A fork may keep its release's number, so the code is always compared, whatever t
 import hashlib
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from .. import settings
@@ -54,9 +54,19 @@ class Compatibility:
 
 
 class Sources:
-    """The host's code as one row of its table locates it, less our own blocks."""
+    """The host's code as one row of its table locates it, less our own blocks.
 
-    def __init__(self, installed: Installed, row: Row, *, half_reads: bool):
+    A file that equals one of the `known` releases' has its fingerprints, which spares parsing it.
+    """
+
+    def __init__(
+        self,
+        installed: Installed,
+        row: Row,
+        *,
+        half_reads: bool,
+        known: Collection[Mapping[str, str]] = (),
+    ):
         self.installed, self.row, self.half_reads = installed, row, half_reads
         self.paths = {role: installed.source(module) for role, module in row.modules.items()}
         self.replacements = installed.host.replacements_in(row, half_reads=half_reads)
@@ -69,6 +79,11 @@ class Sources:
             try:
                 absent = all(code.may_be_absent for code in codes) and not path.exists()
                 source = b"" if absent else blocks.without(path.read_bytes(), path, installed.host)
+                file, digest = f"{role}: file", hashlib.sha256(source).hexdigest()
+                self.fingerprints[file], names = digest, {str(code) for code in codes}
+                if same := [r for r in known if r.get(file) == digest and names <= r.keys()]:
+                    self.fingerprints |= {name: same[0][name] for name in names}
+                    continue
                 module = fingerprint.Module(source)
                 for code in codes:
                     self._read(code, module)
@@ -156,9 +171,9 @@ def check_compatibility(
         for row in sorted(reversed(host.rows), key=lambda row: row != own)
         if all(installed.source(row.modules[role]).is_file() for role in host.patched_roles)
     ] or [own or host.rows[-1]]
-    forced = []
+    forced, known = [], host.tested_releases().values()
     for row in rows:
-        sources = Sources(installed, row, half_reads=half_reads)
+        sources = Sources(installed, row, half_reads=half_reads, known=known)
         forced.append(_check_row(sources, force, forced_code))
         if _check_row(sources).accepted:  # a row that matches unforced comes first
             return forced[-1]

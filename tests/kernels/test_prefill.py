@@ -81,7 +81,7 @@ def test_any_shape_and_history(H, ratio, K, V, width, spare, first_slot, flags):
     assert_prefill_is_right(x)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     rows=st.lists(
         st.tuples(

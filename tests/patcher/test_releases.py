@@ -1,9 +1,13 @@
 """The real sources of one release for each row of the table, run through the real layer."""
 
+from unittest import mock
+
 import pytest
 from packaging.version import Version
 
 from gdn_patch.hosts.vllm import VLLM
+from gdn_patch.install import fingerprint, locate
+from gdn_patch.install.compatibility import check_compatibility
 from scripts.add_release import fingerprints
 from scripts.host_sources import fetch
 
@@ -25,6 +29,16 @@ def test_every_minor_release_is_in_the_table():
 @pytest.mark.parametrize("version", RELEASES)
 def test_the_stored_fingerprints_are_current(version):
     assert fingerprints(VLLM, version, fetch("vllm", version)) == VLLM.tested_releases()[version]
+
+
+def test_only_a_file_that_differs_from_the_release_is_parsed(env):
+    installed = locate.servers(VLLM, str(env.python)).require_host()
+    with mock.patch.object(fingerprint, "Module", wraps=fingerprint.Module) as parse:
+        untouched = check_compatibility(installed, half_reads=True)
+        assert not untouched.refused and not parse.called
+        env.conv.write_text(env.conv.read_text() + "# a comment\n")
+        assert check_compatibility(installed, half_reads=True) == untouched
+        assert parse.call_count == 1
 
 
 @pytest.mark.parametrize("version", RELEASES)
