@@ -26,7 +26,8 @@ def compiler():
 @pytest.mark.parametrize(
     ("target", "kinds"),
     [
-        *[("cuda 90", "real"), ("cuda 90", "odd")],  # CI runs the second on Triton 3.6
+        *[("cuda 90", "first"), ("cuda 90", "odd")],  # CI runs the second on Triton 3.6
+        pytest.param("cuda 90", "rest", marks=pytest.mark.gpu),  # too slow for CI
         ("cuda 121", "real"),
         # To save time, each of these pairs shares the layers.
         *[("cuda 80", "rest"), ("cuda 100", "first")],
