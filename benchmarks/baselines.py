@@ -59,7 +59,7 @@ def main() -> None:
                 ("bound", ["flashinfer"], Path(folder)),
             )
         ]
-        with display.steps(2 * (1 + len(loads) * (1 + arguments.repeats))) as tell:
+        with display.steps(rounds.count_steps(loads, arguments.repeats)) as tell:
             print(json.dumps(rounds.run([servers], loads, arguments.repeats, tell)))
 
 

@@ -221,12 +221,12 @@ def compare(
     python: PythonOption = None,
 ) -> None:
     """Load your real vLLM server without gdn-decode and with it. Needs no `apply`."""
-    from .compare import command  # its HTTP client would slow the other commands down
+    from .compare import command, rounds  # their HTTP client would slow the other commands down
 
     with _plain_errors():
         loads = command.loads(users, prompts, prompt_tokens, output_tokens, seconds)
         environment = locate.servers(host_named("vllm"), python)
-        with display.steps(2 * (1 + len(loads) * (1 + repeats))) as tell:
+        with display.steps(rounds.count_steps(loads, repeats)) as tell:
             options: dict[str, Any] = {"repeats": repeats, "together": together, "tell": tell}
             report = command.compare(environment, model, flags or [], loads, **options)
     if as_json:

@@ -36,6 +36,11 @@ def _summary(rounds: dict[str, list[Figures]]) -> Report:
     }
 
 
+def count_steps(loads: Sequence[Load], repeats: int) -> int:
+    """How often `run` calls `tell`, for two servers."""
+    return 2 * (1 + len(loads) * (1 + repeats))
+
+
 def run(
     groups: Sequence[Sequence[Server]],
     loads: Sequence[Load],

@@ -48,5 +48,15 @@ class Inputs:
             "use_qk_l2norm_in_kernel": True,
         }
 
+    def with_conv(self, rows: int, slots: int, width: int) -> dict[str, Any]:
+        """For the steps, whose conv state has vLLM's default layout: channels innermost."""
+        x = self.token(rows) | self.weights_and_state(slots)
+        del x["use_qk_l2norm_in_kernel"]
+        x["state"], x["indices"] = x.pop("initial_state"), x.pop("ssm_state_indices")
+        return x | {
+            "conv_state": self.normal(slots + 1, width - 1, self.layer.qkv_width).mT,
+            "conv_weight": self.normal(self.layer.qkv_width, width) * 0.4,
+        }
+
     def packed(self, batch: int) -> dict[str, Any]:
         return self.token(batch) | self.weights_and_state(batch)

@@ -22,7 +22,7 @@ from ..delta_rule.layer import Layer
 from ..delta_rule.record import DeltaRuleOperation
 from ..peers import Stock, stock_kernel
 from ..record import Benchmark, Results, Rows, Target
-from ..timing import ROOM, Arguments, Runs, Workload, calls, over
+from ..timing import ROOM, Arguments, Runs, Workload, calls, layer_count, over
 
 _PER_SEQUENCE = ("indices", "has_initial_state", "checkpoint_offsets", "checkpoint_indices")
 _CHECKED_LENGTHS = (70, 3, 1) if INTERPRETED else (300, 3, 1, 64, 129)
@@ -30,18 +30,13 @@ _TUNED_LENGTH = 1024
 
 
 def arguments(inputs: Inputs, lengths: Sequence[int], width: int = 4) -> Arguments:
-    """Every other sequence resumes. The conv state has vLLM's default layout."""
-    layer, count = inputs.layer, len(lengths)
-    x = inputs.token(sum(lengths)) | inputs.weights_and_state(count)
-    del x["use_qk_l2norm_in_kernel"]
-    x["state"], x["indices"] = x.pop("initial_state"), x.pop("ssm_state_indices")
+    """Every other sequence resumes."""
+    x = inputs.with_conv(sum(lengths), len(lengths), width)
     starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=inputs.device)
     return x | {
         "out": x["out"][:, 0],
         "cu_seqlens": starts,
-        "has_initial_state": torch.arange(count, device=inputs.device) % 2 == 0,
-        "conv_state": inputs.normal(count + 1, width - 1, layer.qkv_width).mT,
-        "conv_weight": inputs.normal(layer.qkv_width, width) * 0.4,
+        "has_initial_state": torch.arange(len(lengths), device=inputs.device) % 2 == 0,
     }
 
 
@@ -103,7 +98,7 @@ def _workload(
     length: int, layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM
 ) -> Workload:
     inputs = Inputs(layer, "cuda")
-    count = min(max(room // (batch * length * layer.qkv_width * 4), 2), 16)
+    count = min(layer_count(batch * length * layer.qkv_width * 4, room), 16)
     layers = [arguments(inputs, [length] * batch) for _ in range(count)]
     functions = {"ours": prefill.prefill_step, "stock": stock_prefill(stock, layers[0])}
     return Workload(over(layers, functions), count)
@@ -152,10 +147,6 @@ class Prefill(DeltaRuleOperation):
             errors[1] = errors[1]._replace(value=float("inf"))
         few = slice(FEW_ROWS)
         return Outcome(errors, [self.rows.select(few, x, x["out"]), x["state"][x["indices"][few]]])
-
-    def bytes_moved(self, variant: Variant, layer: Layer, batch: int) -> int:
-        """Of the states alone: the tokens' share differs between the benchmarks."""
-        return 2 * batch * layer.state_bytes
 
     def benchmarks(self, stock: Stock | None) -> list[Benchmark]:
         return [

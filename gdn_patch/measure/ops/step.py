@@ -25,13 +25,9 @@ _NO_NORM = {"z": None, "norm_weight": None}
 
 
 def arguments(inputs: Inputs, batch: int, width: int = 4) -> Arguments:
-    """With the norm, and the conv state in vLLM's default layout: channels innermost."""
-    layer, x = inputs.layer, inputs.packed(batch)
-    del x["use_qk_l2norm_in_kernel"]
-    x["state"], x["indices"] = x.pop("initial_state"), x.pop("ssm_state_indices")
+    """With the norm."""
+    layer, x = inputs.layer, inputs.with_conv(batch, batch, width)
     return x | {
-        "conv_state": inputs.normal(batch + 1, width - 1, layer.qkv_width).mT,
-        "conv_weight": inputs.normal(layer.qkv_width, width) * 0.4,
         "z": inputs.normal(batch, 2, layer.HV, layer.V)[:, 1],
         "norm_weight": inputs.normal(layer.V) * 0.1 + 1,
         "workspace": torch.zeros(batch, layer.H, dtype=torch.int32, device=inputs.device),
