@@ -18,7 +18,7 @@ from .. import plugins, rebind
 from ..fallback import or_stock, say_once
 from ..packed import shape_of
 from ..rebind import Function
-from ..routing import kernels, ours_runs, wants_invariance
+from ..routing import Arguments, kernels, ours_runs, wants_invariance
 from ..seam import Loaded
 from . import graphs, tables
 from .layer import core_arguments, methods, replace_method
@@ -110,7 +110,7 @@ class _Core:
         self.get_context = loaded.namespace["get_forward_context"]
         guarded = partial(or_stock, vllm.VLLM, vllm.LEAN_STEP)
         # Apart, since once the prompts are done vLLM may only take over the decode rows.
-        self.prompts = guarded(self._prompts, lambda *_: False)
+        self.prompts = guarded(self._prompts, lambda *_: None)
         self.decodes = guarded(self._decodes, self._hosts_decodes)
 
     def run(
@@ -119,11 +119,11 @@ class _Core:
         every = self.get_context().attn_metadata
         metadata = every.get(layer.prefix) if isinstance(every, dict) else None
         batch = mixed_qkv, a, b, core_attn_out
-        if metadata is None or not self.prompts(layer, metadata, batch):
+        if metadata is None or not (arguments := self.prompts(layer, metadata, batch)):
             tables.fill_in(metadata)
             return self.stock(layer, mixed_qkv=mixed_qkv, b=b, a=a, core_attn_out=core_attn_out)
         if metadata.num_decodes:
-            self.decodes(layer, metadata, batch)
+            self.decodes(layer, metadata, batch, arguments)
         if getattr(layer, "use_replayssm", False) and layer._plans_replayssm_decode:
             # A prompt leaves its ring empty.
             slots = _rows_of(metadata).prompts["indices"]
@@ -150,8 +150,8 @@ class _Core:
         tables.not_needed_by(layer)
         return plan
 
-    def _prompts(self, layer: Any, metadata: Any, batch: tuple[Tensor, ...]) -> bool:
-        """Whether ours took the step."""
+    def _prompts(self, layer: Any, metadata: Any, batch: tuple[Tensor, ...]) -> Arguments | None:
+        """The layer's arguments, if ours took the step."""
         plan = vars(layer).get(_PLAN)
         if plan is None and not (batch[0].is_cuda and torch.cuda.is_current_stream_capturing()):
             vars(layer)[_PLAN] = "vLLM's arguments are not supported"  # if the next line raises
@@ -160,29 +160,33 @@ class _Core:
                 say_once(vllm.VLLM, f"runs without its lean step: {plan}")
         count = metadata.num_prefills
         if not (count and isinstance(plan, _Plan) and metadata.spec_sequence_masks is None):
-            return False
+            return None
         if not plan.ranges.at(count * plan.HV) or host_is_faster(layer, metadata, plan.HV):
-            return False
+            return None
         bypassed = {vllm.CORE: self.stock, **methods(layer, vllm.DECODE)}
         bypassed |= {name: self.namespace[alias] for alias, name in vllm.BYPASSED.items()}
         bypassed |= methods(layer.chunk_gated_delta_rule, "forward_cuda", "forward_native")
         if plugins.changed(vllm.VLLM, vllm.LEAN_STEP, bypassed):
-            return False
+            return None
         qkv, a, b, out = batch
         arguments = core_arguments(layer, self.namespace, self.row)
         kernels.prefill_step(qkv, a, b, out=out, **_rows_of(metadata).prompts, **arguments)
-        return True
+        return arguments
 
-    def _decodes(self, layer: Any, metadata: Any, batch: tuple[Tensor, ...]) -> Any:
+    def _decodes(
+        self, layer: Any, metadata: Any, batch: tuple[Tensor, ...], arguments: Arguments
+    ) -> Any:
         if getattr(layer, "use_replayssm", False):
             return NotImplemented  # vLLM's method plans the flushes, and then calls our kernel
         count = metadata.num_decodes
         qkv, a, b, out = (tensor[:count] for tensor in batch)
-        arguments = core_arguments(layer, self.namespace, self.row) | _rows_of(metadata).decodes
+        arguments = {**arguments, **_rows_of(metadata).decodes}
         workspace = vars(layer)[_PLAN].workspace(count)
         return kernels.decode_step(qkv, a, b, out=out, workspace=workspace, **arguments)
 
-    def _hosts_decodes(self, layer: Any, metadata: Any, batch: tuple[Tensor, ...]) -> None:
+    def _hosts_decodes(
+        self, layer: Any, metadata: Any, batch: tuple[Tensor, ...], _: Arguments
+    ) -> None:
         """As a batch of their own, with slots laid out as in those that vLLM has compiled for."""
         alone, slots = copy.copy(metadata), _rows_of(metadata).decodes["indices"]
         alone.num_actual_tokens = len(slots)
