@@ -27,18 +27,17 @@ def compiler():
     ("target", "kinds"),
     [
         *[("cuda 90", "first"), ("cuda 90", "odd")],  # CI runs the second on Triton 3.6
-        pytest.param("cuda 90", "rest", marks=pytest.mark.gpu),  # too slow for CI
+        pytest.param("cuda 90", "last", marks=pytest.mark.gpu),  # too slow for CI
         ("cuda 121", "real"),
         # To save time, each of these pairs shares the layers.
-        *[("cuda 80", "rest"), ("cuda 100", "first")],
-        *[("hip gfx942", "rest odd"), ("hip gfx950", "first")],  # and the last one
+        *[("cuda 80", "last"), ("cuda 100", "first")],
+        *[("hip gfx942", "last odd"), ("hip gfx950", "first")],  # and the last one
     ],
 )
 def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
     print(target, kinds, file=compiler.stdin, flush=True)
     kernels = json.loads(compiler.stdout.readline())
-    built = {kernel["variant"] for kernel in kernels}
-    assert built == VARIANTS.keys() or not kinds.startswith(("real", "first"))
+    assert kinds == "odd" or {kernel["variant"] for kernel in kernels} == VARIANTS.keys()
     assert kernels and all(target.split()[1] in kernel["built_for"] for kernel in kernels)
     for kernel in kernels:
         assert kernel["wide_loads"] and kernel["waits"], kernel

@@ -47,11 +47,10 @@ def compile_all(backend, arch, *kinds):
     gpu = Gpu(backend, int(arch) if arch.isdigit() else arch, 64 if backend == "hip" else 32)
     pretend_to_have(gpu)
     for record, kind in itertools.product(RECORDS, kinds):
-        real = record.layers.real
-        for layer in {"real": real, "first": real[:1], "rest": real[1:]}.get(
-            kind, [record.layers.odd]
-        ):
-            for variant in record.variants_for(layer):
+        layers = [record.layers.odd] if kind == "odd" else record.layers.real
+        for variant in record.variants:
+            fitting = [layer for layer in layers if variant in record.variants_for(layer)]
+            for layer in {"first": fitting[:1], "last": fitting[-1:]}.get(kind, fitting):
                 promised = record.arguments(variant, layer, 1, "cpu").get("prefetch_state", False)
                 about = {"variant": variant.name, "layer": str(layer), "kind": kind}
                 for launch, kernel in compile_variant(record, variant, layer, gpu):
