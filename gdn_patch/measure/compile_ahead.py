@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gdn_decode.launch import Compiled
+from gdn_decode.launch import Compiled, Launcher
 from gdn_decode.schedule import Gpu, Variant
 from gdn_decode.tuning import VARIANTS, AnySchedule
 
@@ -41,7 +42,9 @@ def compile_variant(
 ) -> list[Compiled]:
     """After `pretend_to_have(gpu)`."""
     run = partial(operation.function, **operation.arguments(variant, layer, 2, "cpu"))
-    return [kernel for launcher in operation.launchers for kernel in launcher.compile_for(gpu, run)]
+    runs: dict[Launcher[Any], Callable[[], object]] = dict.fromkeys(operation.launchers, run)
+    runs |= {} if gpu.held else operation.companions(variant, layer)
+    return [kernel for launcher in runs for kernel in launcher.compile_for(gpu, runs[launcher])]
 
 
 def _start_worker(gpu: Gpu) -> None:

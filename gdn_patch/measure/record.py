@@ -60,6 +60,23 @@ class Rows:
         return tensor[rows]
 
 
+@dataclass(frozen=True)
+class Sequences(Rows):
+    """A row is a sequence of `cu_seqlens`, and `names` have its tokens on their first axis."""
+
+    per_sequence: tuple[str, ...]
+
+    def first(self, count: int, x: Arguments) -> Arguments:
+        starts = x["cu_seqlens"][: count + 1]
+        tables = {name: x[name][:count] for name in self.per_sequence if name in x}
+        return super().first(int(starts[-1]), x) | tables | {"cu_seqlens": starts}
+
+    def select(self, rows: slice, x: Arguments, tensor: Tensor) -> Tensor:
+        starts = x["cu_seqlens"].tolist()
+        first, end, _ = rows.indices(len(starts) - 1)
+        return tensor[starts[first] : starts[end]]
+
+
 class Results(NamedTuple):
     output: Tensor
     state: Tensor | None = None
@@ -123,12 +140,20 @@ class Operation(ABC, Generic[LayerT]):
     def applies(self, variant: Variant, layer: LayerT) -> bool:
         return True
 
+    def companions(self, variant: Variant, layer: LayerT) -> dict[Launcher[Any], Callable[[], Any]]:
+        """Kernels without schedules that it needs, each with a call on CPU tensors."""
+        return {}
+
     def product_error(self, layer: LayerT) -> float:
         """The relative error that it may add by rounding the operands of matrix products."""
         return 0
 
     def results(self, x: Arguments, returned: Any) -> Results:
         return Results(*returned)
+
+    def as_numbers(self, x: Arguments) -> Arguments:
+        """After a call, with any tensor that it leaves in a layout of its own decoded."""
+        return x
 
     def check(self, variant: Variant, layer: LayerT, batch: int, rows: int, device: str) -> Outcome:
         """Run the first `rows` of a batch, and compare with the reference in float64."""

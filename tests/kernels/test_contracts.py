@@ -29,7 +29,7 @@ class Case:
     def everything(self, x, function=None):
         """What a call returns, and all its tensors afterwards."""
         results = self.record.results(x, (function or self.run)(**x))
-        return [t for t in (*results, *x.values()) if torch.is_tensor(t)]
+        return [t for t in (*results, *self.record.as_numbers(x).values()) if torch.is_tensor(t)]
 
     def spoil(self, rows, x):
         for name in self.rows.names:

@@ -2,6 +2,7 @@
 
 from . import _namespace, aliases, layers, reference  # noqa: F401 (`_namespace` comes first)
 from .decoder import ReplayDecoder
+from .fold import RingFolder
 from .layout import UnsupportedError
 from .packed import fused_recurrent_gated_delta_rule_packed_decode
 from .prefill import prefill_step
@@ -9,9 +10,11 @@ from .recurrent import fused_recurrent_gated_delta_rule
 from .replay import fused_recurrent_gated_delta_rule_replayssm
 from .step import decode_step
 from .tokens import fused_sigmoid_gating_delta_rule_update
+from .verify import verify_tokens
 
 __all__ = [
     "ReplayDecoder",
+    "RingFolder",
     "UnsupportedError",
     "decode_step",
     "fused_recurrent_gated_delta_rule",
@@ -21,4 +24,5 @@ __all__ = [
     "layers",
     "prefill_step",
     "reference",
+    "verify_tokens",
 ]

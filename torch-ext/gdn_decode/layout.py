@@ -62,6 +62,14 @@ def check_out(out: Tensor, sizes: dict[str, int | None], device: torch.device) -
     expect_no_overlap("out", out)
 
 
+def check_starts(starts: Tensor, device: torch.device) -> int:
+    """Return the number of sequences."""
+    expect("cu_seqlens", starts, {"N + 1": None}, device, dense_from=1, dtypes=INTEGERS)
+    if not len(starts):
+        raise ValueError("`cu_seqlens`: expected shape [N + 1], got [0]")
+    return len(starts) - 1
+
+
 def check_per_row(
     name: str,
     tensor: Tensor,

@@ -5,9 +5,11 @@ Arithmetic is in fp32, or in float64 when the state is. Inputs are not checked h
 
 # ruff: noqa: F401
 from .delta_rule.reference import join_halves, split_halves
+from .fold.reference import fold
 from .packed.reference import fused_recurrent_gated_delta_rule_packed_decode
 from .prefill.reference import prefill_step
 from .recurrent.reference import fused_recurrent_gated_delta_rule
 from .replay.reference import fused_recurrent_gated_delta_rule_replayssm
 from .step.reference import decode_step
 from .tokens.reference import as_pool, fused_sigmoid_gating_delta_rule_update
+from .verify.reference import verify_tokens

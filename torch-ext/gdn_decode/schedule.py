@@ -25,6 +25,10 @@ class Gpu(NamedTuple):
         return self.backend == "interpreter"
 
     @property
+    def fp32_products(self) -> str:
+        return "tf32x3" if self.backend == "cuda" else "ieee"
+
+    @property
     def overlaps_launches(self) -> bool:
         return self.backend == "cuda" and int(self.arch) >= 90
 

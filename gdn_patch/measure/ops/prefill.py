@@ -21,7 +21,7 @@ from ..delta_rule.inputs import Inputs
 from ..delta_rule.layer import Layer
 from ..delta_rule.record import DeltaRuleOperation
 from ..peers import Stock, stock_kernel
-from ..record import Benchmark, Results, Rows, Target
+from ..record import Benchmark, Results, Sequences, Target
 from ..timing import ROOM, Arguments, Runs, Workload, calls, layer_count, over
 
 _PER_SEQUENCE = ("indices", "has_initial_state", "checkpoint_offsets", "checkpoint_indices")
@@ -38,18 +38,6 @@ def arguments(inputs: Inputs, lengths: Sequence[int], width: int = 4) -> Argumen
         "cu_seqlens": starts,
         "has_initial_state": torch.arange(len(lengths), device=inputs.device) % 2 == 0,
     }
-
-
-class _Sequences(Rows):
-    def first(self, count: int, x: Arguments) -> Arguments:
-        starts = x["cu_seqlens"][: count + 1]
-        tables = {name: x[name][:count] for name in _PER_SEQUENCE if name in x}
-        return super().first(int(starts[-1]), x) | tables | {"cu_seqlens": starts}
-
-    def select(self, rows: slice, x: Arguments, tensor: Tensor) -> Tensor:
-        starts = x["cu_seqlens"].tolist()
-        first, end, _ = rows.indices(len(starts) - 1)
-        return tensor[starts[first] : starts[end]]
 
 
 def stock_prefill(stock: Stock | None, like: Arguments) -> Callable[..., None] | None:
@@ -115,7 +103,7 @@ class Prefill(DeltaRuleOperation):
     reference = staticmethod(prefill.reference.prefill_step)
     launchers = (prefill.launcher,)
     variants = (PREFILL,)
-    rows = _Sequences(("mixed_qkv", "a", "b", "out"))
+    rows = Sequences(("mixed_qkv", "a", "b", "out"), _PER_SEQUENCE)
     slots, pools = "indices", ("state", "conv_state")
     allocations = 1
     benchmark_batches = (1, 8)

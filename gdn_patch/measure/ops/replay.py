@@ -30,7 +30,7 @@ RING_ERROR, HALF_READS_ERROR = 1e-3, 2e-3
 _ours = replay.fused_recurrent_gated_delta_rule_replayssm
 
 
-def _allows_half_reads(layer: Layer) -> bool:
+def allows_half_reads(layer: Layer) -> bool:
     return (layer.dtype, layer.state_dtype, layer.K) == replay.HALF_READS_NEEDS
 
 
@@ -38,7 +38,7 @@ def _ring_dtype(layer: Layer) -> torch.dtype:
     return torch.float32 if layer.dtype == torch.float32 else torch.float16
 
 
-def _rings(inputs: Inputs, batch: int, length: int) -> Arguments:
+def ring_pools(inputs: Inputs, batch: int, length: int) -> Arguments:
     (H, HV, K, V, _), dtype = inputs.layer.shape, _ring_dtype(inputs.layer)
     return {
         "d_cache": inputs.normal(batch + 1, HV, length, V, dtype=dtype),
@@ -51,7 +51,7 @@ def arguments(inputs: Inputs, batch: int, length: int = RING_LENGTH) -> Argument
     """Every row at the start of a cycle."""
     zeros = torch.zeros(batch, dtype=torch.int32, device=inputs.device)
     positions = {"write_pos": zeros, "is_flush": zeros.to(torch.int8)}
-    return inputs.packed(batch) | _rings(inputs, batch, length) | positions
+    return inputs.packed(batch) | ring_pools(inputs, batch, length) | positions
 
 
 def _workload(
@@ -73,14 +73,14 @@ def _workload(
 
     def with_rings(layers: list[Arguments]) -> list[Arguments]:
         plan = {"write_pos": position, "is_flush": flush}
-        return [x | _rings(inputs, batch, RING_LENGTH) | plan for x in layers]
+        return [x | ring_pools(inputs, batch, RING_LENGTH) | plan for x in layers]
 
     def new_layers() -> list[Arguments]:
         return [token | inputs.weights_and_state(batch) for _ in range(count)]
 
     layers, theirs = new_layers(), stock_kernel(stock, "replay", vllm.REPLAY)
     runs = over(with_rings(layers), {"ours": _ours, "stock": theirs})
-    if _allows_half_reads(layer):  # on a pool of its own, as nobody else can read a split one
+    if allows_half_reads(layer):  # on a pool of its own, as nobody else can read a split one
         runs |= over(with_rings(new_layers()), {"half": partial(_ours, half_reads=True)})
     plain = stock_kernel(stock, "fla", vllm.PACKED)
     runs |= over(layers, {"packed": plain or packed.fused_recurrent_gated_delta_rule_packed_decode})
@@ -98,7 +98,7 @@ class Replay(DeltaRuleOperation):
     slots, pools = "ssm_state_indices", ("initial_state", "d_cache", "k_cache", "g_cache")
 
     def applies(self, variant: Variant, layer: Layer) -> bool:
-        return variant is FULL_READS or _allows_half_reads(layer)
+        return variant is FULL_READS or allows_half_reads(layer)
 
     def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
         """Rows take turns to start a cycle, to end one and to be in the middle."""
@@ -116,7 +116,7 @@ class Replay(DeltaRuleOperation):
         inputs, half_reads = Inputs(layer, device), variant is HALF_READS
         length = 3 if INTERPRETED else RING_LENGTH
         fixed = self.rows.first(rows, inputs.weights_and_state(batch))
-        rings, exact = _rings(inputs, batch, length), in_float64(fixed)
+        rings, exact = ring_pools(inputs, batch, length), in_float64(fixed)
         pool, indices = fixed["initial_state"], fixed["ssm_state_indices"]
         due = length - 1 - torch.arange(rows, device=device).int() % (length - 1)
         outputs, exact_outputs = [], []

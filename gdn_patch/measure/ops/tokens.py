@@ -59,10 +59,28 @@ class _Requests(Rows):
         return tensor[0, starts[first] : starts[end]]
 
 
-def _cuda_kernel() -> Any:
-    """vLLM's for speculation, which includes the norm."""
-    name, wrappers = "fused_gdn_decode_post_conv_mtp", importlib.import_module("vllm._custom_ops")
-    return getattr(wrappers, name) if hasattr(torch.ops._C, name) else None
+def layers_for(inputs: Inputs, batch: int, length: int, count: int) -> list[Arguments]:
+    shared = arguments(inputs, [length] * batch, length)
+    return [
+        shared | {"initial_state": inputs.weights_and_state(batch * length)["initial_state"]}
+        for _ in range(count)
+    ]
+
+
+def cuda_speculation(stock: Stock | None, layer: Layer, row: Arguments) -> Any:
+    """vLLM's kernel, which includes the norm, or None. `row` has `decode_step`'s arguments."""
+    name = "fused_gdn_decode_post_conv_mtp"
+    if not stock_kernel(stock, "norm", vllm.NORM) or layer.HV // layer.H not in (1, 2, 3, 4, 8):
+        return None
+    kernel = getattr(importlib.import_module("vllm._custom_ops"), name)
+
+    def run(**x: Any) -> None:
+        gates = x["a"], x["b"], x["A_log"], x["dt_bias"]
+        requests = x["ssm_state_indices"], x["cu_seqlens"], x["num_accepted_tokens"]
+        normed = row["z"], row["norm_weight"], row["out"][:, 0], x["scale"], 1e-6
+        kernel(row["mixed_qkv"], *gates, *requests, x["initial_state"], *normed)
+
+    return run if hasattr(torch.ops._C, name) else None
 
 
 def _workload(
@@ -70,12 +88,10 @@ def _workload(
 ) -> Workload:
     """Stock gets the dense q, k and v that its caller makes; those copies are not timed."""
     inputs = Inputs(layer, "cuda")
-    shared = arguments(inputs, [length] * batch, length)
-    layers = [
-        shared | {"initial_state": inputs.weights_and_state(batch * length)["initial_state"]}
-        for _ in range(layer_count(batch * length * layer.state_bytes, room))
-    ]
-    dense = {name: shared[name].contiguous() for name in ("q", "k", "v", "a", "b")}
+    layers = layers_for(
+        inputs, batch, length, layer_count(batch * length * layer.state_bytes, room)
+    )
+    dense = {name: layers[0][name].contiguous() for name in ("q", "k", "v", "a", "b")}
     runs = over(layers, {"ours": _ours})
     runs |= over([x | dense for x in layers], {"stock": stock_kernel(stock, "tokens", vllm.TOKENS)})
     row, norm = step.arguments(inputs, batch * length), stock_kernel(stock, "norm", vllm.NORM)
@@ -90,16 +106,10 @@ def _workload(
     def ours_and_norm(**x: Any) -> None:
         step.run_norm(norm, _ours(**x)[0], z, weight)
 
-    def cuda(kernel: Any, **x: Any) -> None:
-        gates = x["a"], x["b"], x["A_log"], x["dt_bias"]
-        requests = x["ssm_state_indices"], x["cu_seqlens"], x["num_accepted_tokens"]
-        normed = z, weight, out[:, 0], x["scale"], 1e-6
-        kernel(row["mixed_qkv"], *gates, *requests, x["initial_state"], *normed)
-
     if length == 1:
         runs |= over(layers, {"packed": as_packed})
-    elif norm and (kernel := _cuda_kernel()) and layer.HV // layer.H in (1, 2, 3, 4, 8):
-        runs |= over(layers, {"ours+norm": ours_and_norm, "cuda": partial(cuda, kernel)})
+    elif cuda := cuda_speculation(stock, layer, row):
+        runs |= over(layers, {"ours+norm": ours_and_norm, "cuda": cuda})
     return Workload(runs, len(layers))
 
 

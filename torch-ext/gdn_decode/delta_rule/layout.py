@@ -1,13 +1,16 @@
-"""Input checks for a pool of states, a packed row and the conv."""
+"""Input checks for a pool of states, a packed row, the rings and the conv."""
 
 import torch
 from torch import Tensor
 
-from ..layout import UnsupportedError, expect, expect_no_overlap
+from ..layout import FLOATS, UnsupportedError, expect, expect_no_overlap
 from .schedule import Shape
 
 MAX_HEAD_SIZE = 256
 CONV_WIDTHS = (2, 3, 4)
+MAX_RING_LENGTH = 32
+HALF_READS_NEEDS = (torch.bfloat16, torch.float32, 128)  # inputs, state, K
+GATES = ("silu", "sigmoid")
 
 
 def check_heads(name: str, HV: int, V: int, K: int, device: torch.device) -> None:
@@ -55,6 +58,51 @@ def check_packed_row(
     expect("A_log", A_log, {"HV": HV}, device, dense_from=0)
     expect("dt_bias", dt_bias, {"HV": HV}, device, dense_from=0)
     return Shape(H, HV, K, V, state.dtype)
+
+
+def check_half_reads(inputs: torch.dtype, state: torch.dtype, K: int) -> None:
+    if (inputs, state, K) != HALF_READS_NEEDS:
+        raise UnsupportedError(
+            "`half_reads`: expected bfloat16 inputs, a float32 state and K=128, "
+            f"got {inputs} inputs, a {state} state and K={K}"
+        )
+
+
+def check_rings(
+    d: Tensor,
+    k: Tensor,
+    g: Tensor,
+    state: Tensor,
+    H: int,
+    longest: int,
+    dtypes: tuple[torch.dtype, ...] = FLOATS,
+) -> int:
+    """Return their length."""
+    (slots, HV, V, K), device = state.shape, state.device
+    sizes = {"slots": slots, "HV": HV, "L": None, "V": V}
+    expect("d_cache", d, sizes, device, dense_from=1, dtypes=dtypes)
+    if not 1 <= (L := d.shape[2]) <= longest:
+        raise UnsupportedError(f"`d_cache`: expected a length L of 1 to {longest}, got {L}")
+    sizes = {"slots": slots, "H": H, "L": L, "K": K}
+    expect("k_cache", k, sizes, device, dense_from=1, dtypes=(d.dtype,))
+    sizes = {"slots": slots, "HV": HV, "L": L}
+    expect("g_cache", g, sizes, device, dense_from=1, dtypes=(torch.float32,))
+    for name, ring in (("d_cache", d), ("k_cache", k), ("g_cache", g)):
+        expect_no_overlap(name, ring)
+    return L
+
+
+def check_norm(
+    z: Tensor | None, weight: Tensor | None, gate: str, rows: int, state: Tensor
+) -> None:
+    _, HV, V, _ = state.shape
+    if gate not in GATES:
+        raise UnsupportedError(f"`gate`: expected 'silu' or 'sigmoid', got {gate!r}")
+    if z is not None and weight is not None:
+        expect("z", z, {"B": rows, "HV": HV, "V": V}, state.device, dense_from=1)
+        expect("norm_weight", weight, {"V": V}, state.device, dense_from=0)
+    elif z is not None or weight is not None:
+        raise ValueError("`z` and `norm_weight`: expected both or neither, got one of them")
 
 
 def check_conv(

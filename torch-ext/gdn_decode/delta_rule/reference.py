@@ -1,5 +1,6 @@
 """The gated delta rule in plain PyTorch, for the operations' references."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -63,6 +64,23 @@ def recur(state: Tensor, token: Token) -> Update:
     delta = token.beta[..., None] * (token.v - (state * k).sum(-1))
     state = state + delta[..., None] * k
     return Update(state, (state * q).sum(-1), delta)
+
+
+def with_entries(state: Tensor, rings: Sequence[Tensor], start: int, count: int) -> Tensor:
+    """One slot's checkpoint, with entries of either form (rings.py) from its (d, k, g) rings."""
+    for entry in range(start, start + count):
+        d, k, g = (ring[:, entry % ring.shape[1]].to(state.dtype) for ring in rings)
+        bits = g.float().view(torch.int32)
+        d = d * 2.0 ** torch.where(bits < 0, 0, bits << 24 >> 24)[:, None]
+        k = k.repeat_interleave(len(d) // len(k), dim=0)
+        state = state * (-g.abs()).exp()[:, None, None] + d[:, :, None] * k[:, None]
+    return state
+
+
+def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float, gate: str) -> Tensor:
+    z = z.to(x.dtype)
+    x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.to(x.dtype)
+    return x * (functional.silu(z) if gate == "silu" else z.sigmoid())
 
 
 def write_live(out: Tensor, live: Tensor, output: Tensor) -> None:

@@ -52,6 +52,12 @@ def key_of(kernel: str, shape: Shape, gpu: Gpu) -> Key:
     return Key(gpu.name, shape.H, shape.HV, shape.K, shape.V, state, kernel)
 
 
+def launch_options(warps: int, dependent_launch: bool, registers: int | None) -> dict[str, Any]:
+    options = {"num_warps": warps, "launch_pdl": dependent_launch, "maxnreg": registers}
+    # AMD's compiler refuses the last two even when they are off.
+    return {name: value for name, value in options.items() if value}
+
+
 class Schedule(NamedTuple):
     rows: int  # of the state, per tile; a whole tile's loads are in flight at once
     tiles: int  # per program
@@ -69,13 +75,7 @@ class Schedule(NamedTuple):
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        options = {
-            "num_warps": self.warps,
-            "launch_pdl": self.dependent_launch,
-            "maxnreg": self.registers,
-        }
-        # AMD's compiler refuses the last two even when they are off.
-        return {name: value for name, value in options.items() if value}
+        return launch_options(self.warps, self.dependent_launch, self.registers)
 
 
 # vLLM's own 32 rows. With its one warp, not four, ours was the slower on an H100.
@@ -131,6 +131,11 @@ class Tiling(NamedTuple):
 
 def power_of_2(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
+
+
+def padded(size: int) -> int:
+    """As a side of a matrix product."""
+    return max(power_of_2(size), 16)
 
 
 def chunk_width(K: int, dtype: "torch.dtype", schedule: Schedule) -> int:

@@ -46,10 +46,8 @@ class _Call(NamedTuple):
 
 def _check_sequences(call: _Call) -> int:
     """Return their number."""
-    device, starts = call.state.device, call.cu_seqlens
-    layout.expect("cu_seqlens", starts, {"N + 1": None}, device, dense_from=1, dtypes=INTEGERS)
-    if (N := len(starts) - 1) < 0:
-        raise ValueError("`cu_seqlens`: expected shape [N + 1], got [0]")
+    device = call.state.device
+    N = layout.check_starts(call.cu_seqlens, device)
     for name in ("indices", "has_initial_state", "checkpoint_offsets", "checkpoint_indices"):
         dtypes = layout.FLAGS if name == "has_initial_state" else INTEGERS
         layout.expect(name, getattr(call, name), {"N": N}, device, dense_from=1, dtypes=dtypes)

@@ -7,18 +7,17 @@ import triton
 from torch import Tensor
 
 from .. import layout
-from ..delta_rule.layout import check_packed_row, check_state
-from ..delta_rule.schedule import Schedule, Shape, chunk_width
+from ..delta_rule.layout import HALF_READS_NEEDS as HALF_READS_NEEDS
+from ..delta_rule.layout import MAX_RING_LENGTH as MAX_RING_LENGTH
+from ..delta_rule.layout import check_half_reads as check_half_reads
+from ..delta_rule.layout import check_packed_row, check_rings, check_state
+from ..delta_rule.schedule import Schedule, chunk_width
 from ..launch import Launch, Launcher, Plan, plan_from
-from ..layout import UnsupportedError
 from ..schedule import Gpu
 from . import reference, schedules
 from .balance import GROUP
 from .kernel import gdn_decode_replay_kernel
 from .schedules import SMALLEST_DOT
-
-MAX_RING_LENGTH = 32
-HALF_READS_NEEDS = (torch.bfloat16, torch.float32, 128)  # inputs, state, K
 
 
 class _Call(NamedTuple):
@@ -41,36 +40,12 @@ class _Call(NamedTuple):
     half_reads: bool
 
 
-def check_half_reads(inputs: torch.dtype, state: torch.dtype, K: int) -> None:
-    if (inputs, state, K) != HALF_READS_NEEDS:
-        raise UnsupportedError(
-            "`half_reads`: expected bfloat16 inputs, a float32 state and K=128, "
-            f"got {inputs} inputs, a {state} state and K={K}"
-        )
-
-
-def _check_rings(d: Tensor, k: Tensor, g: Tensor, state: Tensor, shape: Shape) -> int:
-    """Return their length."""
-    slots, device = len(state), state.device
-    sizes = {"slots": slots, "HV": shape.HV, "L": None, "V": shape.V}
-    layout.expect("d_cache", d, sizes, device, dense_from=1)
-    if not 1 <= (L := d.shape[2]) <= MAX_RING_LENGTH:
-        raise UnsupportedError(f"`d_cache`: expected a length L of 1 to {MAX_RING_LENGTH}, got {L}")
-    sizes = {"slots": slots, "H": shape.H, "L": L, "K": shape.K}
-    layout.expect("k_cache", k, sizes, device, dense_from=1, dtypes=(d.dtype,))
-    sizes = {"slots": slots, "HV": shape.HV, "L": L}
-    layout.expect("g_cache", g, sizes, device, dense_from=1, dtypes=(torch.float32,))
-    for name, ring in (("d_cache", d), ("k_cache", k), ("g_cache", g)):
-        layout.expect_no_overlap(name, ring)
-    return L
-
-
 def _plan(gpu: Gpu, call: _Call) -> Plan:
     state, indices, half_reads = call.initial_state, call.ssm_state_indices, call.half_reads
     HV, V, K = check_state("initial_state", state, call.first_slot)
     shape = check_packed_row(call.mixed_qkv, call.a, call.b, call.A_log, call.dt_bias, state)
     B, device = len(call.mixed_qkv), state.device
-    L = _check_rings(call.d_cache, call.k_cache, call.g_cache, state, shape)
+    L = check_rings(call.d_cache, call.k_cache, call.g_cache, state, shape.H, MAX_RING_LENGTH)
     layout.check_out(call.out, {"B": B, "1": 1, "HV": HV, "V": V}, device)
     layout.check_per_row("ssm_state_indices", indices, B, device)
     layout.check_per_row("write_pos", call.write_pos, B, device, may_be_longer=True)
@@ -111,7 +86,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             CHUNK=chunk_width(K, torch.bfloat16 if half_reads else state.dtype, schedule),
             TILE=min(schedule.rows, rows),
             ROWS=rows,
-            PRECISION="tf32x3" if gpu.backend == "cuda" else "ieee",
+            PRECISION=gpu.fp32_products,
             DEPENDENT_LAUNCH=schedule.dependent_launch,
             BALANCED=schedule.spare > 0,
         )

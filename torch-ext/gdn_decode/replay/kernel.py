@@ -1,10 +1,4 @@
-"""The kernel of a decode step with deferred writes.
-
-The slot holds a checkpoint S0. The tokens since then lie in rings, as their delta d_j, their
-normalised key k_j and their log decay g_j, so that the true state is
-
-    S = G S0 + sum_j w_j d_j k_j^T      G = exp(sum of g)      w_j = exp(sum of g after j)
-"""
+"""The kernel of a decode step with deferred writes. Its entries are plain (delta_rule/rings.py)."""
 
 import triton
 import triton.language as tl

@@ -8,15 +8,13 @@ from torch import Tensor
 
 from .. import layout
 from ..delta_rule.layout import CONV_WIDTHS as CONV_WIDTHS
-from ..delta_rule.layout import check_conv, check_packed_row, check_state
+from ..delta_rule.layout import GATES as GATES
+from ..delta_rule.layout import check_conv, check_norm, check_packed_row, check_state
 from ..delta_rule.schedule import Schedule, chunk_width
 from ..launch import Launch, Launcher, Plan, plan_from
-from ..layout import UnsupportedError
 from ..schedule import Gpu
 from . import reference, schedules
 from .kernel import gdn_decode_step_kernel
-
-GATES = ("silu", "sigmoid")
 
 
 class _Call(NamedTuple):
@@ -53,13 +51,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     if (resumes := call.has_initial_state) is not None:
         layout.check_per_row("has_initial_state", resumes, B, device, dtypes=layout.FLAGS)
     width = check_conv(call.conv_state, call.conv_weight, call.conv_bias, state, channels)
-    if call.gate not in GATES:
-        raise UnsupportedError(f"`gate`: expected 'silu' or 'sigmoid', got {call.gate!r}")
-    if z is not None and call.norm_weight is not None:
-        layout.expect("z", z, {"B": B, "HV": HV, "V": V}, device, dense_from=1)
-        layout.expect("norm_weight", call.norm_weight, {"V": V}, device, dense_from=0)
-    elif z is not None or call.norm_weight is not None:
-        raise ValueError("`z` and `norm_weight`: expected both or neither, got one of them")
+    check_norm(z, call.norm_weight, call.gate, B, state)
     used = call.workspace[:B] if call.workspace.ndim else call.workspace
     sizes: dict[str, int | None] = {"B": B, "H": shape.H}
     layout.expect("workspace", used, sizes, device, dense_from=0, dtypes=(torch.int32,))

@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..delta_rule.reference import arithmetic, live_rows, prepare_token, recur, write_live
+from ..delta_rule.reference import (
+    arithmetic,
+    gated_norm,
+    live_rows,
+    prepare_token,
+    recur,
+    write_live,
+)
 
 
 @torch.no_grad()
@@ -47,8 +54,6 @@ def decode_step(
     updated, output, _ = recur(initial, token)
     state[slots] = updated.to(state.dtype)
     if z is not None and norm_weight is not None:
-        output = output / (output.square().mean(-1, keepdim=True) + norm_eps).sqrt()
-        activation = functional.silu if gate == "silu" else torch.sigmoid
-        output = output * norm_weight.to(dtype) * activation(z[live].to(dtype))
+        output = gated_norm(output, z[live], norm_weight, norm_eps, gate)
     write_live(out, live, output)
     return out

@@ -1,0 +1,195 @@
+"""Speculation on one checkpoint."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gdn_decode import RingFolder, fold, packed, verify
+from gdn_decode.delta_rule.reference import join_halves, split_halves
+from gdn_decode.launch import INTERPRETED, Launcher
+from gdn_decode.schedule import Gpu, Variant
+from gdn_decode.verify.schedules import FULL_READS, HALF_READS, Schedule
+
+from ..accuracy import FEW_ROWS, Outcome, error_limit, in_float64, worst_head_error
+from ..delta_rule.inputs import Inputs
+from ..delta_rule.layer import Layer
+from ..delta_rule.record import DeltaRuleOperation, coarse_batches, most_rows
+from ..peers import Stock
+from ..record import Benchmark, Results, Sequences, Target
+from ..timing import ROOM, Arguments, Workload, layer_count, over
+from . import replay, step, tokens
+
+WINDOW, TOKENS, ACCEPTED = 16, 4, 3
+CYCLE = 5  # steps from fold to fold, with those
+
+POOLS = ("state", "d_cache", "k_cache", "g_cache")
+
+
+def pools(inputs: Inputs, slots: int, length: int) -> Arguments:
+    x = inputs.weights_and_state(slots) | replay.ring_pools(inputs, slots, length)
+    del x["use_qk_l2norm_in_kernel"]
+    x["state"], x["indices"] = x.pop("initial_state"), x.pop("ssm_state_indices")
+    return x
+
+
+def step_inputs(inputs: Inputs, lengths: Sequence[int]) -> Arguments:
+    x, starts = inputs.token(sum(lengths)), [0, *itertools.accumulate(lengths)]
+    cu_seqlens = torch.tensor(starts, dtype=torch.int32, device=inputs.device)
+    return x | {"out": x["out"][:, 0], "cu_seqlens": cu_seqlens}
+
+
+def arguments(
+    inputs: Inputs, lengths: Sequence[int], window: int = WINDOW, most_tokens: int = TOKENS
+) -> Arguments:
+    """With empty rings."""
+    zeros = torch.zeros(len(lengths) + 1, dtype=torch.int32, device=inputs.device)
+    trackers = {"ring_start": zeros, "ring_count": zeros.clone(), "window": window}
+    x = pools(inputs, len(lengths), window + most_tokens)
+    return x | step_inputs(inputs, lengths) | trackers
+
+
+def accept(x: Arguments, accepted: Tensor | int) -> None:
+    """What a host does after sampling."""
+    lengths = x["cu_seqlens"].diff()
+    slots = x["indices"][: len(lengths)]
+    start, count = x["ring_start"][slots], x["ring_count"][slots]
+    folded = count * (count + lengths > x["window"])
+    x["ring_start"][slots] = (start + folded) % x["d_cache"].shape[2]
+    x["ring_count"][slots] = count - folded + accepted
+
+
+def settle(x: Arguments) -> None:
+    """Makes every slot hold its true state."""
+    slots = torch.arange(len(x["state"]), device=x["state"].device)[None]
+    rings = x["ring_start"], x["ring_count"]
+    folder = RingFolder([[x[name] for name in POOLS]])
+    folder.fold(slots, slots, *rings, half_reads=x.get("half_reads", False))
+    x["ring_count"].zero_()
+
+
+def exact_step(exact: Arguments, x: Arguments, accepted: Tensor) -> Tensor:
+    """Plain steps in float64. Returns the output, and advances `exact` by the accepted tokens."""
+    starts, state = x["cu_seqlens"].long(), exact["state"].clone()
+    slots, out = x["indices"][: len(accepted)], x["out"].double()
+    weights = exact["A_log"], exact["dt_bias"], x["scale"]
+    for t in range(int(starts.diff().max())):
+        rows = starts.diff() > t
+        token = (x[name][starts[:-1][rows] + t].double() for name in ("mixed_qkv", "a", "b"))
+        plain_step: Any = packed.reference.fused_recurrent_gated_delta_rule_packed_decode
+        found = out[starts[:-1][rows] + t, None]
+        plain_step(*token, *weights, state, found, slots[rows], True)
+        out[starts[:-1][rows] + t] = found[:, 0]
+        exact["state"][slots[accepted == t + 1]] = state[slots[accepted == t + 1]]
+    return out
+
+
+def workload(layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM) -> Workload:
+    """Whole cycles, with the rows spread over them. The norm is included, as in vLLM's kernel."""
+    inputs = Inputs(layer, "cuda")
+    shared = arguments(inputs, [TOKENS] * batch)
+    normed = step.arguments(inputs, batch * TOKENS)
+    shared |= {name: normed[name] for name in ("z", "norm_weight")}
+    phase = torch.arange(batch, dtype=torch.int32, device="cuda")
+    shared["ring_count"][shared["indices"]] = ACCEPTED * (1 + phase % CYCLE)
+    shared["ring_start"][shared["indices"]] = 7 * phase % (WINDOW + TOKENS)
+
+    def layers() -> list[Arguments]:
+        return [
+            shared | pools(inputs, batch, WINDOW + TOKENS) | {"indices": shared["indices"]}
+            for _ in range(layer_count(batch * layer.state_bytes, room))
+        ]
+
+    runs = over(full := layers(), {"ours": verify.verify_tokens})
+    if replay.allows_half_reads(layer):
+        for x in (halved := layers()):
+            x["state"].copy_(split_halves(x["state"]))
+        runs |= over(halved, {"half": partial(verify.verify_tokens, half_reads=True)})
+    if cuda := tokens.cuda_speculation(stock, layer, normed):
+        theirs = tokens.layers_for(inputs, batch, TOKENS, len(full))
+        runs |= over(theirs, {"stock": cuda})
+    return Workload(runs, len(full), partial(accept, shared, ACCEPTED), CYCLE)
+
+
+class Verify(DeltaRuleOperation):
+    name = "verify"
+    function = staticmethod(verify.verify_tokens)
+    reference = staticmethod(verify.reference.verify_tokens)
+    launchers = (verify.launcher,)
+    variants = (FULL_READS, HALF_READS)
+    rows = Sequences(("mixed_qkv", "a", "b", "out"), ("indices",))
+    slots, pools = "indices", POOLS
+
+    def applies(self, variant: Variant, layer: Layer) -> bool:
+        return variant is FULL_READS or replay.allows_half_reads(layer)
+
+    def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
+        """Rows take turns to fold, to start a cycle and to be in the middle of one."""
+        x = arguments(Inputs(layer, device), [TOKENS - row % 3 for row in range(batch)])
+        slots = x["indices"]
+        x["ring_count"][slots[::3]], x["ring_count"][slots[2::3]] = WINDOW - 1, 5
+        x["ring_start"][slots] = WINDOW
+        if variant is FULL_READS:
+            return x
+        x["state"][x["ring_count"] > 0] = split_halves(x["state"][x["ring_count"] > 0])
+        return x | {"half_reads": True}
+
+    def results(self, x: Arguments, returned: Tensor) -> Results:
+        return Results(returned, self.as_numbers(x)["state"])
+
+    def as_numbers(self, x: Arguments) -> Arguments:
+        return x | {"state": join_halves(x["state"])} if x.get("half_reads") else x
+
+    def product_error(self, layer: Layer) -> float:
+        return 3e-5
+
+    def check(self, variant: Variant, layer: Layer, batch: int, rows: int, device: str) -> Outcome:
+        """Against plain steps, with rejections, until every row has folded."""
+        inputs, half_reads = Inputs(layer, device), variant is HALF_READS
+        window = TOKENS if INTERPRETED else WINDOW
+        lengths = [TOKENS - row % 3 for row in range(batch)]
+        x = arguments(inputs, lengths, window) | {"half_reads": half_reads}
+        exact, outputs, exact_outputs = in_float64(x), [], []
+        for turn in range(2 if INTERPRETED else WINDOW):
+            x = self.rows.first(rows, x | step_inputs(inputs, lengths))
+            accepted = (x["cu_seqlens"].diff() - turn % 3).clamp_min(1)
+            exact_outputs.append(exact_step(exact, x, accepted))
+            outputs.append(self.function(**x))
+            accept(x, accepted)
+        settle(x)
+        out = torch.cat(outputs, dim=1)
+        extra = replay.HALF_READS_ERROR if half_reads else replay.RING_ERROR
+        extra += error_limit(layer.state_dtype)  # once more, by the folds in between
+        errors = (
+            worst_head_error(out, torch.cat(exact_outputs, dim=1), 1, extra),
+            worst_head_error(x["state"], exact["state"], 2, extra),
+        )
+        few = slice(FEW_ROWS)
+        return Outcome(errors, (self.rows.select(few, x, out), x["state"][x["indices"][few]]))
+
+    def companions(self, variant: Variant, layer: Layer) -> dict[Launcher[Any], Callable[[], Any]]:
+        return {fold.launcher: partial(settle, self.arguments(variant, layer, 2, "cpu"))}
+
+    def bytes_moved(self, variant: Variant, layer: Layer, batch: int) -> int:
+        H, HV, K, V, _ = layer.shape
+        states = CYCLE + 1 if variant is FULL_READS else 2 + (CYCLE - 1) // 2
+        entries = ACCEPTED * CYCLE * (CYCLE + 1) // 2 + CYCLE * TOKENS  # read, and written
+        return batch * (states * layer.state_bytes + entries * 2 * (HV * V + H * K)) // CYCLE
+
+    def benchmarks(self, stock: Stock | None) -> list[Benchmark]:
+        return [Benchmark("3 drafts", FULL_READS, workload)]
+
+    def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
+        return [Target(workload, "ours" if variant is FULL_READS else "half", ())]
+
+    def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:
+        return coarse_batches(most_rows(layer.state_bytes, room))
+
+    def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
+        yield Schedule(4, 32, 1, 32, True, True)
+
+
+RECORD = Verify()

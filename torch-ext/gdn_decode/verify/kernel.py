@@ -1,0 +1,270 @@
+"""The kernel that verifies a row's tokens against one checkpoint and its ring.
+
+A token has two columns, for its k and then its q. All products with the state are taken at once,
+for all columns, from the state before the step. Each token's delta then corrects the later ones.
+"""
+
+import triton
+import triton.language as tl
+
+from ..delta_rule.fold import copy_head, fold_head
+from ..delta_rule.recurrence import await_previous_kernel, gates, is_live
+from ..delta_rule.rings import (
+    excess,
+    load_decays,
+    load_entries,
+    place,
+    power_of_2,
+    scaled_decay,
+    scaled_weights,
+    wide_dot,
+)
+
+_FASTEST_DECAY = tl.constexpr(-128.0)  # exp gives 0 for it, and sums of such still resolve 1e-4
+
+
+@triton.jit
+def _prefetch(
+    ptr: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr, LINES: tl.constexpr
+) -> None:
+    """Into the L2 cache: the first LINES * 128 bytes of each row. STRIDE is in bytes."""
+    lines = tl.arange(0, triton.next_power_of_2(ROWS * LINES))
+    lines = tl.minimum(lines, ROWS * LINES - 1)
+    addresses = ptr.to(tl.int64) + (lines // LINES * STRIDE + lines % LINES * 128)
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def _products(
+    state_ptr: tl.tensor,
+    k_ring_ptr: tl.tensor,
+    columns_ptr: tl.tensor,
+    real: tl.tensor,
+    count: tl.tensor,
+    circle: tl.tuple,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    SPLIT: tl.constexpr,
+    RING: tl.constexpr,
+    PADDED_V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """Of the raw columns with the checkpoint, with the ring's keys and with each other."""
+    COLUMNS: tl.constexpr = real.shape[0]
+    rows = tl.arange(0, PADDED_V)[:, None]
+    if SPLIT:
+        row_ptr = state_ptr.to(tl.pointer_type(tl.bfloat16)) + rows * 2 * K
+    else:
+        row_ptr = state_ptr + rows * K
+    old = tl.zeros((PADDED_V, COLUMNS), tl.float32)
+    overlaps = tl.zeros((RING, COLUMNS), tl.float32)
+    gram = tl.zeros((COLUMNS, COLUMNS), tl.float32)
+    for first in tl.range(0, K, CHUNK, num_stages=STAGES):
+        lanes = first + tl.arange(0, CHUNK)[None, :]
+        tile = tl.load(row_ptr + lanes, (rows < V) & (lanes < K), other=0.0)
+        x = tl.load(columns_ptr + lanes, real & (lanes < K), other=0.0)
+        keys = load_entries(k_ring_ptr, count, lanes, K, RING, circle)
+        gram = wide_dot(x, tl.trans(x), gram, PRECISION)
+        overlaps = wide_dot(keys, tl.trans(x), overlaps, PRECISION)
+        old = wide_dot(tile, tl.trans(x), old, PRECISION)
+    return old, overlaps, gram
+
+
+@triton.jit
+def _pairs(x: tl.tensor) -> tl.tuple:
+    """[rows, columns] -> (those of k, those of q)"""
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@triton.jit
+def _solve(sums: tl.tensor, effects: tl.tensor) -> tl.tensor:
+    """In turn, each token's column of k, times its row of `effects`, leaves all later columns."""
+    columns = tl.arange(0, sums.shape[1])
+    for own in tl.static_range(0, sums.shape[1], 2):
+        effect = tl.sum(tl.where(columns[:, None] == own, effects, 0.0), 0)[None, :]
+        error = tl.sum(tl.where(columns[None, :] == own, sums, 0.0), 1)[:, None]
+        # Not a factor of 0: a NaN must not reach the tokens before it.
+        sums = tl.where(columns[None, :] > own, tl.fma(-error, effect, sums), sums)
+    return sums
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("a_ptr", "b_ptr", "A_log_ptr", "dt_bias_ptr", "g_ring_ptr", "indices_ptr"),
+        *("starts_ptr", "ring_start_ptr", "ring_count_ptr", "norm_weight_ptr", "a_stride"),
+        *("b_stride", "g_ring_stride", "indices_stride", "starts_stride", "ring_start_stride"),
+        *("ring_count_stride", "tokens", "first_slot", "slots", "has_norm", "silu_gate"),
+    ]
+)
+def gdn_decode_verify_kernel(
+    qkv_ptr: tl.tensor,
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    A_log_ptr: tl.tensor,
+    dt_bias_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    d_ring_ptr: tl.tensor,
+    k_ring_ptr: tl.tensor,
+    g_ring_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    ring_start_ptr: tl.tensor,
+    ring_count_ptr: tl.tensor,
+    z_ptr: tl.tensor,
+    norm_weight_ptr: tl.tensor,
+    scale: tl.float32,
+    norm_eps: tl.float32,
+    qkv_stride: tl.int64,
+    a_stride: tl.int64,
+    b_stride: tl.int64,
+    state_stride: tl.int64,
+    d_ring_stride: tl.int64,
+    k_ring_stride: tl.int64,
+    g_ring_stride: tl.int64,
+    out_stride: tl.int64,
+    indices_stride: tl.int64,
+    starts_stride: tl.int64,
+    ring_start_stride: tl.int64,
+    ring_count_stride: tl.int64,
+    z_stride: tl.int64,
+    tokens: tl.int32,
+    first_slot: tl.int64,
+    slots: tl.int64,
+    has_norm: tl.int32,
+    silu_gate: tl.int32,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    R: tl.constexpr,
+    WINDOW: tl.constexpr,
+    HALF_READS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    RING: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    PADDED_V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
+    FOLDED_ROWS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+    PREFETCH: tl.constexpr,
+) -> None:
+    """If count + n > WINDOW, S0 <- S and the ring's entries are dropped. Then for each of n tokens:
+    d = beta (v - decay S k);  S <- decay S + d k^T;  o = S q;  rings[next] <- (d, k, g)
+    out = o, or with the norm o / rms(o) * norm_weight * gate(z)
+
+    qkv [tokens, 2*H*K + HV*V]   a, b [tokens, HV]   A_log, dt_bias [HV]   z, out [tokens, HV, V]
+    state [slots, HV, V, K]      indices [N]   starts [N + 1]   ring_start, ring_count [slots]
+    d_ring [slots, HV, R, V]     k_ring [slots, H, R, K]        g_ring [slots, HV, R]
+
+    A program takes a whole value head, as an entry's scale and the norm both span one. The
+    entries are scaled (delta_rule/rings.py). New ones never land on one that is being read.
+    """
+    row = (tl.program_id(0).to(tl.uint32) // HV).to(tl.int64)
+    head = (tl.program_id(0).to(tl.uint32) % HV).to(tl.int32)
+    key_head = head // (HV // H)
+    rows, lanes = tl.arange(0, PADDED_V), tl.arange(0, PADDED_K)[None, :]
+    own, columns = tl.arange(0, TOKENS), tl.arange(0, 2 * TOKENS)
+    token, is_k = columns // 2, columns % 2 == 0
+
+    if DEPENDENT_LAUNCH:
+        await_previous_kernel()
+    slot = tl.load(indices_ptr + row * indices_stride).to(tl.int64)
+    first = tl.maximum(tl.load(starts_ptr + row * starts_stride), 0).to(tl.int64)
+    n = (tl.minimum(tl.load(starts_ptr + (row + 1) * starts_stride), tokens) - first).to(tl.int32)
+    live = is_live(slot, first_slot, slots)
+    out_ptr += first * out_stride + head * V
+    if live & (n > 0) & (n <= R - WINDOW):
+        start = tl.load(ring_start_ptr + slot * ring_start_stride)
+        count = tl.load(ring_count_ptr + slot * ring_count_stride)
+        state_ptr += slot * state_stride + head * V * K
+        ROW_BYTES: tl.constexpr = K * state_ptr.dtype.element_ty.primitive_bitwidth // 8
+        if PREFETCH == 2:
+            _prefetch(state_ptr, V, ROW_BYTES, (ROW_BYTES // (1 + HALF_READS) + 127) // 128)
+        start = tl.minimum(tl.maximum(start, 0), R - 1).to(tl.int32)
+        count = tl.minimum(tl.maximum(count, 0), WINDOW).to(tl.int32)
+        d_ring_ptr += slot * d_ring_stride + head * R * V
+        k_ring_ptr += slot * k_ring_stride + key_head * R * K
+        g_ring_ptr += slot * g_ring_stride + head * R
+        if count + n > WINDOW:
+            if PREFETCH == 1 or (PREFETCH == 2 and HALF_READS):
+                _prefetch(state_ptr, V, ROW_BYTES, (ROW_BYTES + 127) // 128)
+            fold_head(
+                state_ptr, state_ptr, (d_ring_ptr, k_ring_ptr, g_ring_ptr), count, (start, R),
+                K, V, HALF_READS, HALF_READS, RING, PADDED_K, FOLDED_ROWS, PRECISION,
+            )  # fmt: skip
+            start, count = place(count, (start, R)), tl.zeros_like(count)
+            tl.debug_barrier()
+        elif HALF_READS and count == 0:
+            copy_head(state_ptr, state_ptr, K, V, True, PADDED_K, FOLDED_ROWS)
+            tl.debug_barrier()
+        circle = start, R
+
+        qkv_ptr += first * qkv_stride
+        columns_ptr = qkv_ptr + token * qkv_stride + tl.where(is_k, H + key_head, key_head) * K
+        columns_ptr, real = columns_ptr[:, None], (token < n)[:, None]
+        outputs = (rows[:, None] < V) & (own[None, :] < n)
+        normed = tl.where(has_norm != 0, True, False)
+        x = tl.load(columns_ptr + lanes, real & (lanes < K), other=0.0)
+        v_ptr = qkv_ptr + 2 * H * K + head * V
+        v = tl.load(v_ptr + own[None, :] * qkv_stride + rows[:, None], outputs, other=0.0)
+        z_ptr += first * z_stride + head * V
+        z = tl.load(z_ptr + own[None, :] * z_stride + rows[:, None], outputs & normed, other=0.0)
+        norm_weight = tl.load(norm_weight_ptr + rows[:, None], (rows[:, None] < V) & normed, 0.0)
+        a = tl.load(a_ptr + (first + token) * a_stride + head, token < n, other=0.0)
+        b = tl.load(b_ptr + (first + token) * b_stride + head, token < n, other=0.0)
+        A_log, dt_bias = tl.load(A_log_ptr + head), tl.load(dt_bias_ptr + head)
+        decays = load_decays(g_ring_ptr, count, RING, circle)
+        deltas = load_entries(d_ring_ptr, count, rows[None, :], V, RING, circle)
+        old, overlaps, gram = _products(
+            state_ptr, k_ring_ptr, columns_ptr, real, count, circle,
+            K, V, HALF_READS, RING, PADDED_V, CHUNK, STAGES, PRECISION,
+        )  # fmt: skip
+
+        x = x.to(tl.float32)
+        factors = tl.rsqrt(tl.sum(x * x, 1) + 1e-6) * tl.where(is_k, 1.0, scale)
+        key_excess = excess(tl.sum(tl.abs(x), 1))
+        entries = place(count + token, circle)
+        writes_keys = tl.where(head % (HV // H) == 0, True, False)
+        tl.store(
+            k_ring_ptr + entries[:, None] * K + lanes,
+            x * power_of_2(-key_excess)[:, None],
+            real & is_k[:, None] & (lanes < K) & writes_keys,
+        )
+
+        g, beta = gates(a, b, A_log, dt_bias)
+        g = tl.where(g < _FASTEST_DECAY, _FASTEST_DECAY, g)
+        since = tl.cumsum(tl.where(is_k, g, 0.0), 0)
+        effects = gram * (beta * factors)[:, None] * factors[None, :]
+        effects *= tl.exp(tl.minimum(since[None, :] - since[:, None], 0.0))
+        G, w = scaled_weights(decays)
+        sums = wide_dot(
+            tl.trans(deltas),
+            w * (overlaps * factors[None, :]),
+            G * old * factors[None, :],
+            PRECISION,
+        )
+        values = tl.reshape(tl.join(v, tl.zeros_like(v)), (PADDED_V, 2 * TOKENS)).to(tl.float32)
+        sums = _solve(tl.fma(sums, tl.exp(since)[None, :], -values), effects)
+
+        sums *= tl.where(is_k, -beta * (factors * power_of_2(key_excess)), 1.0)[None, :]
+        sizes = tl.sum(tl.where(is_k[None, :], tl.abs(sums), sums * sums), 0)
+        norm = tl.where(normed, tl.rsqrt(sizes / V + norm_eps), 1.0)
+        delta, out = _pairs(sums * tl.where(is_k, power_of_2(-excess(sizes)), norm)[None, :])
+        tl.store(g_ring_ptr + entries, scaled_decay(g, excess(sizes)), is_k & (token < n))
+        tl.store(
+            d_ring_ptr + place(count + own, circle)[None, :] * V + rows[:, None], delta, outputs
+        )
+        z = z.to(tl.float32)
+        gate = tl.sigmoid(z) * tl.where(silu_gate != 0, z, 1.0) * norm_weight.to(tl.float32)
+        out *= tl.where(normed, gate, 1.0)
+        tl.store(out_ptr + own[None, :] * out_stride + rows[:, None], out, outputs)
+    else:
+        for i in range(n):
+            tl.store(out_ptr + i * out_stride + rows, tl.where(live, float("nan"), 0.0), rows < V)

@@ -1,0 +1,61 @@
+"""The verifying kernel's schedule and variants, and its choice for GPUs that nobody tuned."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from ..delta_rule.schedule import Key, Shape, key_of, launch_options
+from ..schedule import Gpu, Variant
+from ..tuning import Ranges, always
+
+
+class Schedule(NamedTuple):
+    warps: int
+    columns: int  # of the checkpoint, per product
+    stages: int  # products whose loads are in flight at once
+    rows: int  # that a fold takes at a time
+    dependent_launch: bool = False
+    prefetch: bool = False  # ask the L2 cache for the whole head at once; NVIDIA only
+    registers: int | None = None  # at most, per thread; NVIDIA only
+
+    @property
+    def family(self) -> tuple[int, int]:
+        return self.warps, self.columns
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return launch_options(self.warps, self.dependent_launch, self.registers) | {"num_stages": 1}
+
+
+@dataclass(eq=False)
+class VerifyVariant(Variant[Shape, Schedule]):
+    key_type = Key
+    schedule_type = Schedule
+    choices: ClassVar[Mapping[str, Container[object]]] = {
+        "warps": (1, 2, 4, 8, 16),
+        "columns": (16, 32, 64, 128, 256),
+        "stages": range(1, 6),
+        "rows": (16, 32, 64, 128, 256),
+        "dependent_launch": (False, True),
+        "prefetch": (False, True),
+        "registers": (None, *range(32, 256)),
+    }
+
+    def key(self, shape: Shape, gpu: Gpu) -> Key:
+        return key_of(self.name, shape, gpu)
+
+    def runnable(self, schedule: Schedule, gpu: Gpu) -> Schedule:
+        if not gpu.overlaps_launches:
+            schedule = schedule._replace(dependent_launch=False)
+        nvidia = gpu.backend == "cuda"
+        return schedule if nvidia else schedule._replace(prefetch=False, registers=None)
+
+
+def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
+    return always(
+        Schedule(4, 256, 1, 256) if gpu.interpreted else Schedule(4, 32, 1, 32, prefetch=True)
+    )
+
+
+FULL_READS = VerifyVariant("verify", _rule_of_thumb)
+HALF_READS = VerifyVariant("verify, half reads", _rule_of_thumb)
