@@ -189,7 +189,9 @@ class Verify(DeltaRuleOperation):
         return coarse_batches(most_rows(layer.state_bytes, room))
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
-        yield Schedule(4, 32, 1, 32, True, True)
+        for columns, stages, registers in itertools.product((32, 64), (3, 4, 2), (168, 128, 96)):
+            if columns * layer.state_dtype.itemsize <= 128:
+                yield Schedule(4, columns, stages, True, registers)
 
 
 RECORD = Verify()

@@ -19,9 +19,13 @@ def store_split(
 
 
 @triton.jit
+def joined(high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    return ((high.to(tl.int32) << 16) + low.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def load_joined(
     row_ptr: tl.tensor, mask: tl.tensor, columns: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
-    high = tl.load(row_ptr + columns, mask, other=0).to(tl.int32)
-    low = tl.load(row_ptr + K + columns, mask, other=0).to(tl.int32)
-    return ((high << 16) + low).to(tl.float32, bitcast=True)
+    high = tl.load(row_ptr + columns, mask, other=0)
+    return joined(high, tl.load(row_ptr + K + columns, mask, other=0))

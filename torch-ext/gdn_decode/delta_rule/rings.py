@@ -67,11 +67,12 @@ def power_of_2(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scaled_weights(decays: tl.tuple) -> tl.tuple:
-    """As `weights`, for entries of either form. w includes the scale."""
+def scaled_weights(decays: tl.tuple, count: tl.tensor) -> tl.tuple:
+    """As `weights`, for entries of either form. w includes the scale, and is 0 past `count`."""
     G, w = weights((-tl.abs(decays[0]), -tl.abs(decays[1])))
     bits = decays[0].to(tl.int32, bitcast=True)
-    return G, w * power_of_2(tl.where(bits < 0, 0, bits << 24 >> 24))[:, None]
+    scale = power_of_2(tl.where(bits < 0, 0, bits << 24 >> 24))
+    return G, w * tl.where(tl.arange(0, bits.shape[0]) < count, scale, 0.0)[:, None]
 
 
 @triton.jit

@@ -114,11 +114,11 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             PADDED_K=padded(K),
             PADDED_V=padded(V),
             CHUNK=min(schedule.columns, padded(K)),
-            STAGES=schedule.stages,
-            FOLDED_ROWS=min(schedule.rows, padded(V)),
+            PLAIN_CHUNK=min(schedule.columns * (2 if call.half_reads else 1), padded(K)),
+            # Larger tiles than a 16-bit Qwen's would not fit in shared memory several times.
+            STAGES=schedule.stages if V * call.mixed_qkv.itemsize <= 256 else 1,
             PRECISION=gpu.fp32_products,
             DEPENDENT_LAUNCH=schedule.dependent_launch,
-            PREFETCH=schedule.prefetch,
         )
         return Launch(schedule, N * HV if T else 0, arguments)
 

@@ -7,7 +7,8 @@ for all columns, from the state before the step. Each token's delta then correct
 import triton
 import triton.language as tl
 
-from ..delta_rule.fold import copy_head, fold_head
+from ..delta_rule.fold import copy_head, folded, relative
+from ..delta_rule.halves import joined, store_split
 from ..delta_rule.recurrence import await_previous_kernel, gates, is_live
 from ..delta_rule.rings import (
     excess,
@@ -24,26 +25,12 @@ _FASTEST_DECAY = tl.constexpr(-128.0)  # exp gives 0 for it, and sums of such st
 
 
 @triton.jit
-def _prefetch(
-    ptr: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr, LINES: tl.constexpr
-) -> None:
-    """Into the L2 cache: the first LINES * 128 bytes of each row. STRIDE is in bytes."""
-    lines = tl.arange(0, triton.next_power_of_2(ROWS * LINES))
-    lines = tl.minimum(lines, ROWS * LINES - 1)
-    addresses = ptr.to(tl.int64) + (lines // LINES * STRIDE + lines % LINES * 128)
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1
-    )
-
-
-@triton.jit
 def _products(
-    state_ptr: tl.tensor,
-    k_ring_ptr: tl.tensor,
-    columns_ptr: tl.tensor,
+    pointers: tl.tuple,
     real: tl.tensor,
     count: tl.tensor,
     circle: tl.tuple,
+    FOLD: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -53,25 +40,52 @@ def _products(
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """Of the raw columns with the checkpoint, with the ring's keys and with each other."""
+    """Of the raw columns with the true state, and with each other. The same pass may fold."""
+    state_ptr, d_ring_ptr, k_ring_ptr, g_ring_ptr, columns_ptr = pointers
+    decays = load_decays(g_ring_ptr, count, RING, circle)
+    deltas = load_entries(d_ring_ptr, count, tl.arange(0, PADDED_V)[None, :], V, RING, circle)
     COLUMNS: tl.constexpr = real.shape[0]
     rows = tl.arange(0, PADDED_V)[:, None]
     if SPLIT:
-        row_ptr = state_ptr.to(tl.pointer_type(tl.bfloat16)) + rows * 2 * K
+        row_ptr = state_ptr.to(tl.pointer_type(tl.int16)) + rows * 2 * K
     else:
         row_ptr = state_ptr + rows * K
     old = tl.zeros((PADDED_V, COLUMNS), tl.float32)
     overlaps = tl.zeros((RING, COLUMNS), tl.float32)
     gram = tl.zeros((COLUMNS, COLUMNS), tl.float32)
+    if FOLD:
+        weights = relative(scaled_weights(decays, count))
     for first in tl.range(0, K, CHUNK, num_stages=STAGES):
         lanes = first + tl.arange(0, CHUNK)[None, :]
-        tile = tl.load(row_ptr + lanes, (rows < V) & (lanes < K), other=0.0)
+        mask = (rows < V) & (lanes < K)
+        tile = tl.load(row_ptr + lanes, mask, other=0)
+        if SPLIT and FOLD:
+            low = tl.load(row_ptr + K + lanes, mask, other=0)
         x = tl.load(columns_ptr + lanes, real & (lanes < K), other=0.0)
         keys = load_entries(k_ring_ptr, count, lanes, K, RING, circle)
         gram = wide_dot(x, tl.trans(x), gram, PRECISION)
         overlaps = wide_dot(keys, tl.trans(x), overlaps, PRECISION)
-        old = wide_dot(tile, tl.trans(x), old, PRECISION)
-    return old, overlaps, gram
+        numbers = tile.to(tl.bfloat16, bitcast=True) if SPLIT else tile
+        old = wide_dot(numbers, tl.trans(x), old, PRECISION)
+        if FOLD:
+            state = folded(joined(tile, low) if SPLIT else tile, deltas, keys, weights, PRECISION)
+            if SPLIT:
+                store_split(row_ptr, mask, lanes, K, state)
+            else:
+                tl.store(row_ptr + lanes, state, mask)
+    G, w = scaled_weights(decays, count)
+    return wide_dot(tl.trans(deltas), w * overlaps, G * old, PRECISION), gram
+
+
+@triton.jit
+def _append_keys(
+    x: tl.tensor, k_ring_ptr: tl.tensor, entries: tl.tensor, writes: tl.tensor, K: tl.constexpr
+) -> tl.tensor:
+    """Raw, so 16-bit keys lose nothing. Returns each column's factor, a power of two."""
+    cut, lanes = power_of_2(-excess(tl.sum(tl.abs(x), 1))), tl.arange(0, x.shape[1])[None, :]
+    mask = writes[:, None] & (lanes < K)
+    tl.store(k_ring_ptr + entries[:, None] * K + lanes, x * cut[:, None], mask)
+    return cut
 
 
 @triton.jit
@@ -149,11 +163,10 @@ def gdn_decode_verify_kernel(
     PADDED_K: tl.constexpr,
     PADDED_V: tl.constexpr,
     CHUNK: tl.constexpr,
+    PLAIN_CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
-    FOLDED_ROWS: tl.constexpr,
     PRECISION: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
     """If count + n > WINDOW, S0 <- S and the ring's entries are dropped. Then for each of n tokens:
     d = beta (v - decay S k);  S <- decay S + d k^T;  o = S q;  rings[next] <- (d, k, g)
@@ -184,80 +197,59 @@ def gdn_decode_verify_kernel(
         start = tl.load(ring_start_ptr + slot * ring_start_stride)
         count = tl.load(ring_count_ptr + slot * ring_count_stride)
         state_ptr += slot * state_stride + head * V * K
-        ROW_BYTES: tl.constexpr = K * state_ptr.dtype.element_ty.primitive_bitwidth // 8
-        if PREFETCH == 2:
-            _prefetch(state_ptr, V, ROW_BYTES, (ROW_BYTES // (1 + HALF_READS) + 127) // 128)
-        start = tl.minimum(tl.maximum(start, 0), R - 1).to(tl.int32)
-        count = tl.minimum(tl.maximum(count, 0), WINDOW).to(tl.int32)
         d_ring_ptr += slot * d_ring_stride + head * R * V
         k_ring_ptr += slot * k_ring_stride + key_head * R * K
         g_ring_ptr += slot * g_ring_stride + head * R
-        if count + n > WINDOW:
-            if PREFETCH == 1 or (PREFETCH == 2 and HALF_READS):
-                _prefetch(state_ptr, V, ROW_BYTES, (ROW_BYTES + 127) // 128)
-            fold_head(
-                state_ptr, state_ptr, (d_ring_ptr, k_ring_ptr, g_ring_ptr), count, (start, R),
-                K, V, HALF_READS, HALF_READS, RING, PADDED_K, FOLDED_ROWS, PRECISION,
-            )  # fmt: skip
-            start, count = place(count, (start, R)), tl.zeros_like(count)
-            tl.debug_barrier()
-        elif HALF_READS and count == 0:
-            copy_head(state_ptr, state_ptr, K, V, True, PADDED_K, FOLDED_ROWS)
-            tl.debug_barrier()
-        circle = start, R
-
         qkv_ptr += first * qkv_stride
         columns_ptr = qkv_ptr + token * qkv_stride + tl.where(is_k, H + key_head, key_head) * K
         columns_ptr, real = columns_ptr[:, None], (token < n)[:, None]
         outputs = (rows[:, None] < V) & (own[None, :] < n)
         normed = tl.where(has_norm != 0, True, False)
         x = tl.load(columns_ptr + lanes, real & (lanes < K), other=0.0)
+        a = tl.load(a_ptr + (first + token) * a_stride + head, token < n, other=0.0)
+        b = tl.load(b_ptr + (first + token) * b_stride + head, token < n, other=0.0)
+        A_log, dt_bias = tl.load(A_log_ptr + head), tl.load(dt_bias_ptr + head)
         v_ptr = qkv_ptr + 2 * H * K + head * V
         v = tl.load(v_ptr + own[None, :] * qkv_stride + rows[:, None], outputs, other=0.0)
         z_ptr += first * z_stride + head * V
         z = tl.load(z_ptr + own[None, :] * z_stride + rows[:, None], outputs & normed, other=0.0)
         norm_weight = tl.load(norm_weight_ptr + rows[:, None], (rows[:, None] < V) & normed, 0.0)
-        a = tl.load(a_ptr + (first + token) * a_stride + head, token < n, other=0.0)
-        b = tl.load(b_ptr + (first + token) * b_stride + head, token < n, other=0.0)
-        A_log, dt_bias = tl.load(A_log_ptr + head), tl.load(dt_bias_ptr + head)
-        decays = load_decays(g_ring_ptr, count, RING, circle)
-        deltas = load_entries(d_ring_ptr, count, rows[None, :], V, RING, circle)
-        old, overlaps, gram = _products(
-            state_ptr, k_ring_ptr, columns_ptr, real, count, circle,
-            K, V, HALF_READS, RING, PADDED_V, CHUNK, STAGES, PRECISION,
-        )  # fmt: skip
+        count = tl.minimum(tl.maximum(count, 0), WINDOW).to(tl.int32)
+        circle = tl.minimum(tl.maximum(start, 0), R - 1).to(tl.int32), R
+        if HALF_READS and count == 0:
+            copy_head(state_ptr, state_ptr, K, V, True, PADDED_K, 32)
+            tl.debug_barrier()
 
-        x = x.to(tl.float32)
+        pointers = state_ptr, d_ring_ptr, k_ring_ptr, g_ring_ptr, columns_ptr
+        if count + n > WINDOW:
+            sums, gram = _products(
+                pointers, real, count, circle, True,
+                K, V, HALF_READS, RING, PADDED_V, CHUNK, STAGES, PRECISION,
+            )  # fmt: skip
+        else:
+            sums, gram = _products(
+                pointers, real, count, circle, False,
+                K, V, HALF_READS, RING, PADDED_V, PLAIN_CHUNK, STAGES, PRECISION,
+            )  # fmt: skip
+
+        x, entries = x.to(tl.float32), place(count + token, circle)
         factors = tl.rsqrt(tl.sum(x * x, 1) + 1e-6) * tl.where(is_k, 1.0, scale)
-        key_excess = excess(tl.sum(tl.abs(x), 1))
-        entries = place(count + token, circle)
-        writes_keys = tl.where(head % (HV // H) == 0, True, False)
-        tl.store(
-            k_ring_ptr + entries[:, None] * K + lanes,
-            x * power_of_2(-key_excess)[:, None],
-            real & is_k[:, None] & (lanes < K) & writes_keys,
-        )
-
+        appends = is_k & (token < n)
+        leads = tl.where(head % (HV // H) == 0, True, False)
+        key_factors = _append_keys(x, k_ring_ptr, entries, appends & leads, K)
         g, beta = gates(a, b, A_log, dt_bias)
         g = tl.where(g < _FASTEST_DECAY, _FASTEST_DECAY, g)
         since = tl.cumsum(tl.where(is_k, g, 0.0), 0)
         effects = gram * (beta * factors)[:, None] * factors[None, :]
         effects *= tl.exp(tl.minimum(since[None, :] - since[:, None], 0.0))
-        G, w = scaled_weights(decays)
-        sums = wide_dot(
-            tl.trans(deltas),
-            w * (overlaps * factors[None, :]),
-            G * old * factors[None, :],
-            PRECISION,
-        )
         values = tl.reshape(tl.join(v, tl.zeros_like(v)), (PADDED_V, 2 * TOKENS)).to(tl.float32)
-        sums = _solve(tl.fma(sums, tl.exp(since)[None, :], -values), effects)
+        sums = _solve(tl.fma(sums, (factors * tl.exp(since))[None, :], -values), effects)
 
-        sums *= tl.where(is_k, -beta * (factors * power_of_2(key_excess)), 1.0)[None, :]
+        sums *= tl.where(is_k, -beta * (factors / key_factors), 1.0)[None, :]
         sizes = tl.sum(tl.where(is_k[None, :], tl.abs(sums), sums * sums), 0)
         norm = tl.where(normed, tl.rsqrt(sizes / V + norm_eps), 1.0)
         delta, out = _pairs(sums * tl.where(is_k, power_of_2(-excess(sizes)), norm)[None, :])
-        tl.store(g_ring_ptr + entries, scaled_decay(g, excess(sizes)), is_k & (token < n))
+        tl.store(g_ring_ptr + entries, scaled_decay(g, excess(sizes)), appends)
         tl.store(
             d_ring_ptr + place(count + own, circle)[None, :] * V + rows[:, None], delta, outputs
         )

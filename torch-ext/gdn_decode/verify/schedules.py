@@ -11,11 +11,9 @@ from ..tuning import Ranges, always
 
 class Schedule(NamedTuple):
     warps: int
-    columns: int  # of the checkpoint, per product
+    columns: int  # of the checkpoint, per product; twice as many of its high halves
     stages: int  # products whose loads are in flight at once
-    rows: int  # that a fold takes at a time
     dependent_launch: bool = False
-    prefetch: bool = False  # ask the L2 cache for the whole head at once; NVIDIA only
     registers: int | None = None  # at most, per thread; NVIDIA only
 
     @property
@@ -32,12 +30,10 @@ class VerifyVariant(Variant[Shape, Schedule]):
     key_type = Key
     schedule_type = Schedule
     choices: ClassVar[Mapping[str, Container[object]]] = {
-        "warps": (1, 2, 4, 8, 16),
+        "warps": (2, 4, 8),
         "columns": (16, 32, 64, 128, 256),
         "stages": range(1, 6),
-        "rows": (16, 32, 64, 128, 256),
         "dependent_launch": (False, True),
-        "prefetch": (False, True),
         "registers": (None, *range(32, 256)),
     }
 
@@ -47,14 +43,13 @@ class VerifyVariant(Variant[Shape, Schedule]):
     def runnable(self, schedule: Schedule, gpu: Gpu) -> Schedule:
         if not gpu.overlaps_launches:
             schedule = schedule._replace(dependent_launch=False)
-        nvidia = gpu.backend == "cuda"
-        return schedule if nvidia else schedule._replace(prefetch=False, registers=None)
+        return schedule if gpu.backend == "cuda" else schedule._replace(registers=None)
 
 
 def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
-    return always(
-        Schedule(4, 256, 1, 256) if gpu.interpreted else Schedule(4, 32, 1, 32, prefetch=True)
-    )
+    if gpu.backend == "cuda":
+        return always(Schedule(4, 32, 3, dependent_launch=True, registers=168))
+    return always(Schedule(4, 256 if gpu.interpreted else 32, 1))
 
 
 FULL_READS = VerifyVariant("verify", _rule_of_thumb)
