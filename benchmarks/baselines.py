@@ -39,6 +39,7 @@ def main() -> None:
     )
     parser.add_argument("model")
     parser.add_argument("--users", default="32,128")
+    parser.add_argument("--only", choices=("graphs", "bound"))
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--repeats", type=int, default=3)
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
@@ -58,6 +59,7 @@ def main() -> None:
                 ("graphs", ["triton", *graphs], None),
                 ("bound", ["flashinfer"], Path(folder)),
             )
+            if arguments.only in (None, name)
         ]
         with display.steps(rounds.count_steps(loads, arguments.repeats)) as tell:
             print(json.dumps(rounds.run([servers], loads, arguments.repeats, tell)))

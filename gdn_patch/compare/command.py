@@ -52,7 +52,10 @@ def compare(
 ) -> rounds.Report:
     with setups.with_us(environment, os.environ) as ours:
         environs = {"stock": setups.switched(os.environ, patched=False), "patched": ours}
-        both = [Server(name, environment.python, model, flags, e) for name, e in environs.items()]
+        given = {"stock": setups.flags_for_stock(flags), "patched": flags}
+        both = [
+            Server(name, environment.python, model, given[name], environs[name]) for name in given
+        ]
         groups = [both] if together else [[server] for server in both]
         report = rounds.run(groups, todo, repeats, tell, _require_ours)
     secret = api_keys(flags)
@@ -63,5 +66,6 @@ def compare(
         "flags": [
             "***" if flag.rpartition("=")[2] in secret or flag in secret else flag for flag in flags
         ],
+        "not_for_stock": [flag for flag in flags if flag not in given["stock"]],
         "together": together,
     }

@@ -25,7 +25,7 @@ def spread(values: Sequence[float | None]) -> dict[str, Any] | None:
 
 def _summary(rounds: dict[str, list[Figures]]) -> Report:
     """Each server's figures, and those of the last over the first's, round by round."""
-    first, *_, last = rounds.values()
+    first, last = (list(rounds.values())[place] for place in (0, -1))
     ratios = [
         [new / old if old and new is not None else None for old, new in zip(*pair, strict=True)]
         for pair in zip(first, last, strict=True)

@@ -1,9 +1,10 @@
-"""The variables that start one install as stock or as patched, leaving it as it is."""
+"""The variables and flags that start one install as stock or as patched, leaving it as it is."""
 
 import contextlib
 import os
+import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .. import settings
@@ -21,6 +22,12 @@ def switched(
         folders = str(first_on_path), environ.get("PYTHONPATH")
         found["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     return found
+
+
+def flags_for_stock(flags: Sequence[str]) -> list[str]:
+    """It refuses replay with speculation, so it gets its own speculation."""
+    speculates = any(re.match(r"--spec(ulative)?[-_]|-sc\b", flag) for flag in flags)
+    return [flag for flag in flags if not (speculates and re.fullmatch("--use[-_]replayssm", flag))]
 
 
 @contextlib.contextmanager

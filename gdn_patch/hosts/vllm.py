@@ -10,6 +10,7 @@ CONV = "causal_conv1d_update"
 NORM = "fused_gdn_gated_rms_norm"
 NORM_AND_QUANT = "_fused_gdn_gated_rms_norm_quant"
 PLANNER = "plan_replayssm_decode"
+COPY_FUNCTIONS = "_get_mamba_gpu_state_copy_funcs"
 CONV_TABLES = "compute_causal_conv1d_metadata"
 CONV_TABLE_FIELDS = ("nums_dict", "batch_ptr", "token_chunk_offset_ptr")  # of the metadata
 CHUNK_TABLE_FIELDS = ("chunk_indices", "chunk_offsets")
@@ -31,11 +32,15 @@ STREAMING_CHECK = "_validate_resumable_request"
 CHUNK_TABLES = "_build_chunk_metadata"
 GRAPH_SIZES = "_set_cudagraph_sizes"
 MEMORY = "determine_available_memory"
+REPLAY_REFUSAL = "_replayssm_unsupported_reason"
+STATE_SHAPE = "gated_delta_net_state_shape"
 ALLOCATION = (  # the first calls the others, on each cache group
     *("allocate_slots", "remove_skipped_blocks", "get_num_blocks_to_allocate"),
     *("allocate_new_blocks", "cache_blocks"),
 )
 
+HYBRID_DEFAULTS = "HybridAttentionMambaModelConfig"
+QWEN3_NEXT = "Qwen3NextForCausalLM"
 CACHE_MANAGERS = ("FullAttentionManager", "MambaManager")
 
 WORKER = "vllm.v1.worker.gpu_worker.Worker"
@@ -80,6 +85,12 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
             "blocks": "vllm.v1.core.block_pool",
             "state copies": "vllm.v1.worker.mamba_utils",
             "ring counts": "vllm.v1.worker.replayssm_utils",
+            "state shapes": f"{_LAYERS}.mamba.mamba_utils",
+            "state layers": f"{_LAYERS}.mamba.abstract",
+            "step metadata": "vllm.v1.worker.gpu.attn_utils",
+            "pages": "vllm.platforms.interface",
+            "model config": "vllm.config.model",
+            "next model": "vllm.model_executor.models.qwen3_next",
             "batch split": "vllm.v1.attention.backends.utils",
         }
     return Row(since, modules, first_slot)
@@ -237,35 +248,72 @@ QUIET_ALLOCATION = Replacement(
     since=(0, 35),
     switch=settings.LEAN_STEP,
 )
-# All the code that decides who reads a slot between flushes. See server/vllm/half_reads.py.
-# Whole classes, as any of their methods could.
+# All the code that decides who reads a slot between flushes. Whole classes, as any of their
+# methods could.
+_SLOT_READERS = (
+    HostCode("layer", "QwenGatedDeltaNetAttention"),
+    HostCode("ring counts", "initialize_replayssm_ring_trackers"),
+    _BUILDER,
+    HostCode("batch split", "split_decodes_and_prefills"),
+    HostCode("model state", "MambaHybridModelState"),
+    HostCode("state copies", "preprocess_mamba_align_fused_kernel"),
+    HostCode("state copies", "MambaSpecDecodeGPUContext"),
+    # A new one-token prompt that it sorted ahead of a decode would turn that into a prefill.
+    HostCode("runner", "GPUModelRunner"),
+    HostCode("scheduler", "Scheduler"),
+    HostCode("async scheduler", "AsyncScheduler"),
+    *_CACHE_KEEPERS,
+    HostCode("blocks", "BlockPool"),
+    HostCode("config", "validate_mamba_cached_kernel"),  # bans KV connectors
+    HostCode("config", "use_replayssm_trackers"),
+)
 HALF_READS = Replacement(
     "half reads",
     (
-        HostCode("layer", "QwenGatedDeltaNetAttention"),
+        *_SLOT_READERS,
         HostCode("planner", PLANNER),
         HostCode("planner", "get_replayssm_align_block_size"),
-        HostCode("ring counts", "initialize_replayssm_ring_trackers"),
-        _BUILDER,
-        HostCode("batch split", "split_decodes_and_prefills"),
-        HostCode("model state", "MambaHybridModelState"),
-        HostCode("state copies", "preprocess_mamba_align_fused_kernel"),
-        HostCode("state copies", "MambaSpecDecodeGPUContext"),
-        # A new one-token prompt that it sorted ahead of a decode would turn that into a prefill.
-        HostCode("runner", "GPUModelRunner"),
-        HostCode("scheduler", "Scheduler"),
-        HostCode("async scheduler", "AsyncScheduler"),
         HostCode("scheduler config", "get_scheduler_cls"),
-        *_CACHE_KEEPERS,
-        HostCode("blocks", "BlockPool"),
-        HostCode("config", "validate_mamba_cached_kernel"),  # bans KV connectors
-        HostCode("config", "use_replayssm_trackers"),
         HostCode("frontend", STREAMING_CHECK, "callers"),
     ),
     REPLAY_DECODE.name,
     forcible=False,
     since=(0, 35),
     half_reads=True,
+)
+SPECULATION = Replacement(
+    "speculation with replay",
+    (
+        *_SLOT_READERS,
+        _CONV_UPDATE,
+        HostCode("layer", "qwen_gdn_attention_core"),
+        HostCode("ring counts", "ReplaySSMModelContext"),
+        HostCode("ring counts", "get_replayssm_block_copy_tensors"),
+        HostCode("state shapes", STATE_SHAPE),
+        HostCode("state shapes", "gated_delta_net_state_dtype"),
+        HostCode("state layers", "MambaBase"),
+        HostCode("state layers", "get_mamba_num_speculative_blocks"),
+        HostCode("step metadata", "build_attn_metadata"),
+        HostCode("checkpoints", "MambaPrefillCheckpointBuilder", may_be_absent=True),
+        HostCode("pages", "update_block_size_for_backend"),
+        HostCode("pages", "_align_hybrid_block_size"),
+    ),
+    PACKED_DECODE.name,
+    forcible=False,
+    since=(0, 35),
+)
+NEXT_SPECULATION = Replacement(
+    "speculation with replay in Qwen3-Next",
+    (
+        HostCode("next model", "get_mamba_state_shape_from_config"),
+        HostCode("next model", "get_mamba_state_dtype_from_config"),
+        HostCode("model defaults", HYBRID_DEFAULTS),
+        HostCode("model config", "supports_replayssm"),
+        HostCode("config", "try_verify_and_update_config"),
+    ),
+    SPECULATION.name,
+    forcible=False,
+    since=(0, 35),
 )
 
 _OBSTACLES = (
@@ -287,7 +335,7 @@ _CUDA_SPECULATION = Obstacle(
     "VLLM_GDN_DECODE_KERNEL",
     r"(?i)\s*(cuda)?\s*",
     "For Qwen3.5, purely speculative steps run vLLM's own CUDA kernel, not ours, unless "
-    "VLLM_GDN_DECODE_KERNEL=triton.",
+    "you pass --use-replayssm (vLLM 0.35) or set VLLM_GDN_DECODE_KERNEL=triton.",
 )
 
 VLLM = Host(
@@ -298,6 +346,7 @@ VLLM = Host(
         *(PACKED_DECODE, STATE_PREFETCH, FUSED_STEP, FUSED_NORM),
         *(MIXED_BATCHES, QKV_IN_PLACE, REPLAY_DECODE, HALF_READS),
         *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION),
+        *(SPECULATION, NEXT_SPECULATION),
     ),
     patched_roles=("fla", "layer"),
     guard_roles=("frontend", "model defaults", "cache"),

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 _STOCK = "__gdn_decode_stock__"
@@ -74,8 +74,23 @@ def class_with(namespace: dict[str, Any], method_name: str) -> type:
 
 
 def method(namespace: dict[str, Any], owner: type, name: str, wrap: Wrap) -> None:
-    setattr(owner, name, _replacement(vars(owner)[name], wrap))
+    setattr(owner, name, _as_before(vars(owner)[name], lambda f: _replacement(f, wrap)))
     namespace.setdefault(_CLASSES, set()).add(owner)
+
+
+def _as_before(member: Any, change: Wrap) -> Any:
+    return classmethod(change(member.__func__)) if type(member) is classmethod else change(member)
+
+
+def on_instance(instance: Any, name: str, wrap: Wrap) -> None:
+    """For as long as the instance lives, whatever is restored."""
+    vars(instance)[name] = MethodType(_replacement(getattr(type(instance), name), wrap), instance)
+
+
+@functools.cache
+def for_good(owner: Any, name: str, wrap: Wrap) -> None:
+    """Never restored, as built layers depend on it. So it must change nothing for others."""
+    setattr(owner, name, _as_before(vars(owner)[name], lambda f: functools.wraps(f)(wrap(f))))
 
 
 class AfterImport(MetaPathFinder):
@@ -120,6 +135,6 @@ def restore_all() -> None:
     for namespace, name, function in _bound_functions():
         namespace[name] = stock_of(function)
     for owner in [c for namespace in _namespaces() for c in namespace.pop(_CLASSES, ())]:
-        for name, function in list(vars(owner).items()):
-            if type(function) is FunctionType:
-                setattr(owner, name, stock_of(function))
+        for name, member in list(vars(owner).items()):
+            if type(member) in (FunctionType, classmethod):
+                setattr(owner, name, _as_before(member, stock_of))

@@ -7,6 +7,7 @@ from gdn_decode import ReplayDecoder, reference
 from gdn_patch.measure.accuracy import in_float64
 from gdn_patch.measure.delta_rule.layer import Layer
 from gdn_patch.measure.ops.replay import HALF_READS_ERROR, RING_ERROR
+from gdn_patch.measure.ops.verify import exact_step, step_inputs
 from support.numerics import BF16, DEVICE, QWEN, Inputs, assert_close, same_bits, slots
 
 both_ways = pytest.mark.parametrize("half_reads", [False, True])
@@ -38,6 +39,34 @@ def test_requests_that_come_and_go_and_are_flushed_at_any_time(half_reads):
     assert same_bits(decoder.flush(), settled)
 
 
+@both_ways
+def test_drafts_are_kept_only_as_far_as_they_are_accepted(half_reads):
+    source, fixed, decoder = start(2, ring_length=4, drafts=3, half_reads=half_reads)
+    exact = in_float64(fixed | {"state": decoder.state})
+    limit, indices = HALF_READS_ERROR if half_reads else RING_ERROR, slots(2, 1)
+    del fixed["use_qk_l2norm_in_kernel"]
+    # (lengths, what `accept` is told, what that keeps)
+    for lengths, told, kept in [
+        ((4, 2), (3, 9), (3, 2)),
+        ((1, 1), "step", (1, 1)),
+        ((3, 0), None, (1, 0)),
+        ((4, 3), (0, 3), (1, 3)),
+    ]:
+        x = fixed | step_inputs(source, lengths) | {"indices": indices}
+        expected = exact_step(exact, x, slots(*kept))
+        if told == "step":
+            del x["cu_seqlens"]
+            decoder.step(**x | {"out": x["out"][:, None]})
+        else:
+            decoder.verify(**x)
+            for _ in range(2 * bool(told)):
+                decoder.accept(indices, slots(*told))
+        assert_close(x["out"], expected, 1, limit)
+    assert_close(decoder.flush(), exact["state"], 2, limit)
+    with pytest.raises(ValueError, match="make the decoder with `drafts`"):
+        start(2)[2].verify(**x)
+
+
 def test_a_refused_step_loses_nothing():
     source, fixed, decoder = start(1, half_reads=True)
     before, token = decoder.state.clone(), source.token(1)
@@ -51,6 +80,7 @@ def test_a_refused_step_loses_nothing():
     [
         ({"key_heads": 3}, "divisor of 4"),
         ({"ring_length": 33}, "1 to 32"),
+        ({"ring_length": 4, "drafts": 4}, "0 to 3"),
         ({"half_reads": True}, "float32 state"),
     ],
 )
@@ -70,6 +100,28 @@ def test_a_captured_step_equals_eager_ones(half_reads):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured.step(**x)
+    for _ in range(20):
+        graph.replay()
+    assert same_bits(captured.flush(), eager.flush())
+
+
+@pytest.mark.gpu
+@both_ways
+def test_captured_speculation_equals_eager(half_reads):
+    pair = (start(3, half_reads=half_reads, drafts=3) for _ in range(2))
+    (source, fixed, eager), (_, _, captured) = pair
+    del fixed["use_qk_l2norm_in_kernel"]
+    x, accepted = (
+        fixed | step_inputs(source, [4, 1, 3]) | {"indices": slots(3, 0, 1)},
+        slots(3, 1, 2),
+    )
+    for _ in range(20):
+        eager.verify(**x)
+        eager.accept(x["indices"], accepted)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured.verify(**x)
+        captured.accept(x["indices"], accepted)
     for _ in range(20):
         graph.replay()
     assert same_bits(captured.flush(), eager.flush())

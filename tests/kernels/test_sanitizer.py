@@ -26,6 +26,12 @@ for layer in (Layer(2, 6), Layer(1, 16, 72, 80)):
     x = source.replay(35) | {"write_pos": positions, "is_flush": (positions == 15).char()}
     gdn_decode.fused_recurrent_gated_delta_rule_replayssm(**x, half_reads=layer.K == 128)
     gdn_decode.prefill_step(**with_checkpoints(source.prefill([200, 1, 65]), [128, 0, 3]))
+    x = source.verify([4, 1, 3]) | {"half_reads": layer.K == 128}
+    x["ring_count"][1:], x["ring_start"][1:] = counts * 7, counts.flip(0)
+    gdn_decode.verify_tokens(**x)
+    pools, rows = [x[name] for name in ("state", "d_cache", "k_cache", "g_cache")], x["indices"]
+    slots = torch.stack([rows, rows + 3])
+    gdn_decode.RingFolder([pools] * 2).fold(slots, slots, counts, counts, half_reads=layer.K == 128)
 torch.cuda.synchronize()
 """
 

@@ -1,5 +1,6 @@
 """Drives a real vLLM engine step by step: engine_scenarios.py JOB_JSON RESULT_FILE"""
 
+import itertools
 import json
 import random
 import sys
@@ -14,7 +15,7 @@ import vllm
 import gdn_decode
 import gdn_patch
 from benchmarks import baselines
-from gdn_patch.server.vllm import half_reads, lean
+from gdn_patch.server.vllm import drafts, half_reads, lean, trackers
 
 VOCABULARY = 256
 
@@ -24,7 +25,9 @@ class Driver:
         self.engine = vllm.LLM(model, **options).llm_engine
         self.scheduler = self.engine.engine_core.engine_core.scheduler
         self.block = self.scheduler.cache_config.block_size
-        self.random, self.outputs, self.most_tokens_at_once = random.Random(0), {}, 0
+        always_drafts = options.get("speculative_config", {}).get("method") == "mtp"
+        self.decode_tokens = 1 + always_drafts * self.engine.vllm_config.num_speculative_tokens
+        self.random, self.outputs, self.tokens_at_once = random.Random(0), {}, [0] * 17
 
     def prompt(self, length):
         return self.random.choices(range(VOCABULARY), k=length)
@@ -51,8 +54,7 @@ class Driver:
                     "logprobs": [step[token].logprob for token, step in pairs],
                     "cached": output.num_cached_tokens,
                 }
-                new = len(answer.token_ids) - len(known)
-                self.most_tokens_at_once = max(self.most_tokens_at_once, new)
+                self.tokens_at_once[len(answer.token_ids) - len(known)] += 1
 
 
 def small_and_large_batches(driver):
@@ -118,7 +120,8 @@ def one_token_chunks(driver):
     driver.add(driver.prompt(20), 60)
     driver.run(4)
     driver.add(driver.prompt(24), 24)
-    for budget, steps in ((17, 1), (2, 5)):  # one token of each step goes to the first request
+    for budget, steps in ((16, 1), (1, 5)):
+        budget += driver.decode_tokens  # for the first request
         with mock.patch.object(driver.scheduler, "max_num_scheduled_tokens", budget):
             driver.run(steps)
     driver.run()
@@ -150,7 +153,62 @@ def one_token_chunks_without_the_flush(driver):
         one_token_chunks(driver)
 
 
-def compiled_variants(names=("packed", "step", "tokens", "replay", "prefill")):
+def hits_on_a_snapshot(driver):
+    """Taken while decoding. With MTP, vLLM hits a block earlier than it could."""
+    names = [driver.add(driver.prompt(driver.block - n), driver.block + 60) for n in (21, 22, 23)]
+    driver.run()
+    texts = [driver.outputs[name]["prompt"] + driver.outputs[name]["tokens"] for name in names]
+    driver.outputs = {}
+    for text, blocks, tail in itertools.product(texts, (1, 2), (1, 2, 9)):
+        driver.add(text[: blocks * driver.block + tail], 12)
+    driver.run()
+
+
+def across_blocks(driver):
+    for short in range(1, 13):
+        driver.add(driver.prompt(driver.block - 3 * short), driver.block + 50)
+    driver.run()
+
+
+def prompts_among_decodes(driver):
+    """Gives the number of calls in which a prompt came first. vLLM sorts by length, mostly."""
+    splits, split_of = [], drafts._split_of
+    with mock.patch.object(
+        drafts, "_split_of", lambda *x: splits.append(split_of(*x)) or splits[-1]
+    ):
+        for length in (9, 4, 4, 2, 4, 8, 4, 8, 4):
+            driver.add(driver.prompt(length), 20)
+            driver.run(1)
+        driver.run()
+    return sum(not split.in_order for split in splits)
+
+
+def blocks_of_a_request(driver):
+    pool = driver.scheduler.kv_cache_manager.block_pool
+    free = pool.get_num_free_blocks()
+    driver.add(driver.prompt(20), 40)
+    driver.run(4)
+    taken = free - pool.get_num_free_blocks()
+    driver.run()
+    return taken
+
+
+def hits_on_a_snapshot_without_the_fold(driver):
+    fold = trackers._fold
+
+    def copy(layers, source, target, start, count):
+        fold(layers, source, target, start, count.clamp(max=0))
+
+    with mock.patch.object(trackers, "_fold", copy):
+        hits_on_a_snapshot(driver)
+
+
+def one_token_chunks_without_the_fold(driver):
+    with mock.patch.object(trackers, "_fold_resumed_prompts"):
+        one_token_chunks(driver)
+
+
+def compiled_variants(names=("packed", "step", "tokens", "replay", "prefill", "verify", "fold")):
     kernels = [kernel for name in names for kernel in getattr(gdn_decode, name).launcher.kernels]
     kernels += [half_reads.gdn_flush_prompt_rows_kernel]
     return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
@@ -172,6 +230,8 @@ def main(job, result):
     at_start, report = compiled_variants(), {"scenarios": {}}
     report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config
+    report["asynchronous"] = driver.engine.vllm_config.scheduler_config.async_scheduling
+    report["full_graphs"] = compilation.cudagraph_mode.has_full_cudagraphs()
     report["largest_graph"] = compilation.max_prefill_cudagraph_capture_tokens
     report["compiled_after_the_trial"] = tried and compiled_variants(["replay"]) - tried[0]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -182,7 +242,7 @@ def main(job, result):
         count = globals()[name](driver)
         report["scenarios"][name] = {"count": count, "requests": list(driver.outputs.values())}
         report["compiled_while_serving"] = compiled_variants() - at_start
-        report["most_tokens_at_once"] = driver.most_tokens_at_once
+        report["tokens_at_once"] = driver.tokens_at_once
         Path(result).write_text(json.dumps(report))  # each time, as NaNs can end the engine
 
 

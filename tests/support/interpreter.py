@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import triton
 from triton.runtime import interpreter
 
 
@@ -23,3 +24,15 @@ def skip_idle_work():
         return launch(*arguments, **named)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = swap_once, launch_afresh
+
+
+def typed_splat():
+    """Arguments for `setattr`. Triton 3.9 broadcasts a scalar comparison as an integer."""
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def typed(self, result_type, scalar):
+        if scalar.data.dtype == bool:
+            scalar.dtype = triton.language.int1
+        return splat(self, result_type, scalar)
+
+    return interpreter.InterpreterBuilder, "create_splat", typed

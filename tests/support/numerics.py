@@ -9,7 +9,7 @@ from gdn_decode.tuning import VARIANTS
 from gdn_patch.measure.accuracy import in_float64, worst_head_error
 from gdn_patch.measure.delta_rule import inputs
 from gdn_patch.measure.delta_rule.layer import Layer
-from gdn_patch.measure.ops import prefill, recurrent, replay, step, tokens
+from gdn_patch.measure.ops import prefill, recurrent, replay, step, tokens, verify
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -20,7 +20,7 @@ QWEN = Layer(16, 32) if ON_GPU else Layer(1, 2)
 
 
 class Inputs(inputs.Inputs):
-    step, tokens = step.arguments, tokens.arguments
+    step, tokens, verify = step.arguments, tokens.arguments, verify.arguments
     replay, recurrent, prefill = replay.arguments, recurrent.arguments, prefill.arguments
 
 

@@ -42,6 +42,13 @@ REAL = {
 }
 
 
+# On disk for the version check
+ONLY_READ = (
+    *("vllm.config", "vllm.platforms", "vllm.v1.attention.backends.utils"),
+    *(f"vllm.model_executor.layers.mamba.{name}" for name in ("abstract", "mamba_utils")),
+)
+
+
 class StubModule(ModuleType):
     def __getattr__(self, name):
         if name.startswith("__"):
@@ -95,7 +102,7 @@ def vllm_config(**changes):
         part, field = key.split("__")
         parts[part][field] = value
     configs = {f"{part}_config": SimpleNamespace(**fields) for part, fields in parts.items()}
-    return SimpleNamespace(**configs, is_mm_encoder_only=False)
+    return SimpleNamespace(**configs, is_mm_encoder_only=False, use_replayssm_trackers=False)
 
 
 @contextlib.contextmanager
@@ -115,6 +122,5 @@ def own_modules(*packages):
 
 
 def install():
-    only_read = "vllm.config", "vllm.v1.attention.backends.utils"  # on disk for the version check
-    sys.meta_path.insert(0, Finder("transformers", *only_read))  # the first would import `kernels`
+    sys.meta_path.insert(0, Finder("transformers", *ONLY_READ))  # the first would import `kernels`
     sys.meta_path.append(Finder("vllm", "sglang"))  # asked only for modules that are not on disk

@@ -13,7 +13,7 @@ import interpreter
 import stubs
 import torch
 import triton
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
+from triton.runtime.interpreter import InterpretedFunction
 
 PACKED = "fused_recurrent_gated_delta_rule_packed_decode"
 REPLAY = "fused_recurrent_gated_delta_rule_replayssm"
@@ -38,15 +38,7 @@ def mend_the_interpreter(fla):
     """Two things that keep vLLM's own kernels from running in it."""
     fla.exp = lambda x: triton.language.exp(x)  # an alias, which it cannot swap for its own
 
-    # Triton 3.9's broadcasts a scalar comparison as an integer.
-    splat = InterpreterBuilder.create_splat
-
-    def typed_splat(self, result_type, scalar):
-        if scalar.data.dtype == bool:
-            scalar.dtype = triton.language.int1
-        return splat(self, result_type, scalar)
-
-    InterpreterBuilder.create_splat = typed_splat
+    setattr(*interpreter.typed_splat())
 
 
 def make_layer(module, state_dtype):

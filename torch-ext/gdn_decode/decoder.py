@@ -1,26 +1,27 @@
 """Deferred writes without a host: one object keeps a pool's rings and positions."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from . import layout
-from .delta_rule.layout import check_state
-from .replay import MAX_RING_LENGTH, check_half_reads, fused_recurrent_gated_delta_rule_replayssm
+from .delta_rule.layout import MAX_RING_LENGTH, check_half_reads, check_state
+from .fold import RingFolder
+from .replay import fused_recurrent_gated_delta_rule_replayssm
+from .verify import MAX_TOKENS, verify_tokens
 
 
 class ReplayDecoder:
     """Steps one layer's pool of states, and writes a slot only once in `ring_length` steps.
 
     In between, the slot is stale, and with `half_reads` unreadable: call `flush` before you
-    read or overwrite it. `step` and `flush` can be captured in a CUDA graph.
+    read or overwrite it. All methods can be captured in a CUDA graph.
 
     Args:
         state: [slots, HV, V, K], updated in place.
         key_heads: H.
         dtype: of the inputs that `step` will get.
         ring_length: 1 to 32.
+        drafts: the most that a row of `verify` may have, below `ring_length` and 16.
         half_reads, first_slot: as in `fused_recurrent_gated_delta_rule_replayssm`.
     """
 
@@ -33,25 +34,31 @@ class ReplayDecoder:
         ring_length: int = 16,
         half_reads: bool = False,
         first_slot: int = 1,
+        drafts: int = 0,
     ):
         HV, V, K = check_state("state", state, first_slot)
         if key_heads < 1 or HV % key_heads:
             raise ValueError(f"`key_heads`: expected a divisor of {HV}, got {key_heads}")
         if not 1 <= ring_length <= MAX_RING_LENGTH:
             raise ValueError(f"`ring_length`: expected 1 to {MAX_RING_LENGTH}, got {ring_length}")
+        if not 0 <= drafts < (most := min(ring_length, MAX_TOKENS)):
+            raise ValueError(f"`drafts`: expected 0 to {most - 1}, got {drafts}")
         if half_reads:
             check_half_reads(dtype, state.dtype, K)
         self.state, self.dtype, self.ring_length = state, dtype, ring_length
-        self.half_reads, self.first_slot = half_reads, first_slot
-        self._width = 2 * key_heads * K + HV * V
+        self.half_reads, self.first_slot, self.drafts = half_reads, first_slot, drafts
+        self._length = length = ring_length + (drafts + 1 if drafts else 0)
         slots, ring_dtype = len(state), torch.float32 if dtype == torch.float32 else torch.float16
         self._rings = (
-            state.new_zeros((slots, HV, ring_length, V), dtype=ring_dtype),
-            state.new_zeros((slots, key_heads, ring_length, K), dtype=ring_dtype),
-            state.new_zeros((slots, HV, ring_length), dtype=torch.float32),
+            state.new_zeros((slots, HV, length, V), dtype=ring_dtype),
+            state.new_zeros((slots, key_heads, length, K), dtype=ring_dtype),
+            state.new_zeros((slots, HV, length), dtype=torch.float32),
         )
-        # The tokens in each slot's rings, and a last entry that all padded rows share.
-        self._counts = state.new_zeros(slots + 1, dtype=torch.int32)
+        # For each slot, with a last entry that all padded rows share: the tokens in its rings,
+        # where they start, and the drafts after them that await `accept`.
+        self._counts, self._starts, self._waiting = (
+            state.new_zeros(slots + 1, dtype=torch.int32) for _ in range(3)
+        )
 
     def step(
         self,
@@ -66,39 +73,79 @@ class ReplayDecoder:
         use_qk_l2norm_in_kernel: bool = True,
     ) -> Tensor:
         """Advance each row by one token, and return `out`. See the packed function."""
-        entries = self._entries(indices)
+        entries, inputs = self._entries(indices), (mixed_qkv, a, b, A_log, dt_bias, scale)
+        if self.drafts:
+            if not use_qk_l2norm_in_kernel:
+                raise ValueError("`use_qk_l2norm_in_kernel`: expected True, as there are `drafts`")
+            layout.check_out(out, {"B": len(indices), "1": 1, "HV": None, "V": None}, out.device)
+            starts = torch.arange(len(indices) + 1, dtype=torch.int32, device=indices.device)
+            self.verify(*inputs, out[:, 0], indices, starts)
+            return out
         held = self._counts[entries]
-        inputs = (mixed_qkv, a, b, A_log, dt_bias, scale)
-        self._run(inputs, out, indices, held, held == self.ring_length - 1, use_qk_l2norm_in_kernel)
+        arguments: tuple = (*inputs, self.state, *self._rings, out, indices, held)
+        arguments += (held == self.ring_length - 1, use_qk_l2norm_in_kernel)
+        fused_recurrent_gated_delta_rule_replayssm(
+            *arguments, first_slot=self.first_slot, half_reads=self.half_reads
+        )
         self._counts[entries] = (held + 1) % self.ring_length
         return out
+
+    def verify(
+        self,
+        mixed_qkv: Tensor,
+        a: Tensor,
+        b: Tensor,
+        A_log: Tensor,
+        dt_bias: Tensor,
+        scale: float,
+        out: Tensor,
+        indices: Tensor,
+        cu_seqlens: Tensor,
+    ) -> Tensor:
+        """Run each row's next token and its drafts, and return `out`. See `verify_tokens`.
+
+        Only the first token is kept, unless `accept` is the next call for that slot.
+        """
+        if not self.drafts:
+            raise ValueError("`verify` needs room in the rings: make the decoder with `drafts`")
+        entries, window = self._entries(indices), self.ring_length
+        layout.check_per_row(
+            "indices", indices, layout.check_starts(cu_seqlens, out.device), out.device
+        )
+        arguments: tuple = (mixed_qkv, a, b, A_log, dt_bias, scale, self.state, *self._rings, out)
+        arguments += (indices, cu_seqlens, self._starts[:-1], self._counts[:-1])
+        verify_tokens(
+            *arguments, window=window, first_slot=self.first_slot, half_reads=self.half_reads
+        )
+        lengths, held = cu_seqlens.clamp(0, len(out)).diff().int(), self._counts[entries]
+        ran = (lengths > 0) & (lengths <= self.drafts + 1)
+        folded = held * (ran & (held + lengths > window))
+        self._starts[entries] = (self._starts[entries] + folded) % self._length
+        self._counts[entries] = held - folded + ran
+        self._waiting[entries] = (lengths - 1) * ran
+        return out
+
+    def accept(self, indices: Tensor, accepted: Tensor) -> None:
+        """Keep that many of each row's tokens, counting its first. Both arguments are [N]."""
+        entries = self._entries(indices)
+        layout.check_per_row("accepted", accepted, len(indices), self.state.device)
+        self._counts[entries] += (accepted.int() - 1).clamp_min(0).minimum(self._waiting[entries])
+        self._waiting.index_fill_(0, entries, 0)
 
     def flush(self, indices: Tensor | None = None) -> Tensor:
         """Make these slots, by default all, hold their true state. Returns the pool."""
         if indices is None:
             indices = torch.arange(len(self.state), dtype=torch.int32, device=self.state.device)
         entries = self._entries(indices)
-        held = self._counts[entries]
-        B, (_, HV, V, _) = len(indices), self.state.shape
-        # A token that neither decays nor writes: softplus(-inf) = sigmoid(-inf) = 0.
-        qkv = held.new_zeros(self._width, dtype=self.dtype).expand(B, -1)
-        shut = qkv.new_full((HV,), -math.inf).expand(B, -1)
-        weights = qkv.new_zeros(HV)
-        inputs = (qkv, shut, shut, weights, weights, 1.0)
-        due = held > 0
-        self._run(inputs, qkv.new_empty(B, 1, HV, V), indices.where(due, -1), held, due, True)
-        self._counts.index_fill_(0, entries, 0)
+        rows = indices[None], indices[None], self._starts[entries], self._counts[entries]
+        RingFolder([(self.state, *self._rings)]).fold(
+            *rows, first_slot=self.first_slot, half_reads=self.half_reads
+        )
+        for numbers in (self._counts, self._waiting):
+            numbers.index_fill_(0, entries, 0)
         return self.state
 
     def _entries(self, indices: Tensor) -> Tensor:
         device, slots = self.state.device, len(self.state)
         layout.expect("indices", indices, {"B": None}, device, dense_from=1, dtypes=layout.INTEGERS)
         return indices.where((indices >= self.first_slot) & (indices < slots), slots).long()
-
-    def _run(
-        self, inputs: tuple, out: Tensor, indices: Tensor, held: Tensor, flush: Tensor, l2: bool
-    ) -> None:
-        arguments: tuple = (*inputs, self.state, *self._rings, out, indices, held, flush, l2)
-        fused_recurrent_gated_delta_rule_replayssm(
-            *arguments, first_slot=self.first_slot, half_reads=self.half_reads
-        )

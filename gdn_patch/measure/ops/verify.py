@@ -151,7 +151,7 @@ class Verify(DeltaRuleOperation):
         inputs, half_reads = Inputs(layer, device), variant is HALF_READS
         window = TOKENS if INTERPRETED else WINDOW
         lengths = [TOKENS - row % 3 for row in range(batch)]
-        x = arguments(inputs, lengths, window) | {"half_reads": half_reads}
+        x: Arguments = arguments(inputs, lengths, window) | {"half_reads": half_reads}
         exact, outputs, exact_outputs = in_float64(x), [], []
         for turn in range(2 if INTERPRETED else WINDOW):
             x = self.rows.first(rows, x | step_inputs(inputs, lengths))

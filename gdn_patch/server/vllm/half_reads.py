@@ -8,6 +8,7 @@ vLLM 0.35 would read such a slot in three cases:
   hashed, so the block is cached unflushed. That set-up is refused.
 
 Nor can vLLM's kernel take over from ours, so ours are tried when a layer is built.
+None of this concerns speculation, whose slots are folded before any other reader (trackers.py).
 
 The choice is made per layer when it is built, and `unpatch` leaves built layers as they are.
 """
@@ -123,30 +124,33 @@ class _PromptRows:
             self.mask[: len(marked)].copy_(staged, non_blocking=True)
 
 
-@functools.cache
-def _watch_batches(state_class: Any) -> None:
-    stock = state_class.prepare_attn
-
-    @functools.wraps(stock)
+def _watching_batches(stock: Function) -> Function:
     def prepare_attn(self: Any, input_batch: Any, *arguments: Any, **named: Any) -> Any:
         if _MASK not in vars(self):
             vars(self)[_MASK] = _PromptRows(self)
         vars(self)[_MASK].update(input_batch)
         return stock(self, input_batch, *arguments, **named)
 
-    state_class.prepare_attn = prepare_attn
+    return prepare_attn
 
 
-def _why_not(config: Any) -> str | None:
-    """From vLLM's config alone, so that the frontend and each worker agree."""
-    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
-    if not cache.use_replayssm:
-        return "they need vLLM's --use-replayssm"
+def why_unfit(config: Any) -> str | None:
+    model, cache = config.model_config, config.cache_config
     key_size = getattr(model.hf_text_config, "linear_key_head_dim", None)
     state = cache.mamba_ssm_cache_dtype
     state = cache.mamba_cache_dtype if state == "auto" else state
     if (model.dtype, getattr(torch, state, None), key_size) != kernels.replay.HALF_READS_NEEDS:
         return "they need a bfloat16 model with a float32 state and keys of 128"
+    return None
+
+
+def _why_not(config: Any) -> str | None:
+    """From vLLM's config alone, so that the frontend and each worker agree."""
+    parallel = config.parallel_config
+    if not config.cache_config.use_replayssm:
+        return "they need vLLM's --use-replayssm"
+    if why := why_unfit(config):
+        return why
     if config.scheduler_config.scheduler_cls or parallel.worker_cls != vllm.WORKER:
         return "a scheduler or worker of another class could read a split slot"
     if (
@@ -163,6 +167,8 @@ def layer_init(namespace: dict[str, Any], row: Row, stock: Function) -> Function
     def init(self: Any, *arguments: Any, **named: Any) -> None:
         stock(self, *arguments, **named)
         config = self.vllm_config
+        if config.use_replayssm_trackers:
+            return None
         if why := _why_not(config):
             return say_once(vllm.VLLM, f"runs without half reads: {why}", logging.WARNING)
         readers = methods(self, vllm.CORE, vllm.DECODE, vllm.REPLAY_STEP)
@@ -181,7 +187,8 @@ def layer_init(namespace: dict[str, Any], row: Row, stock: Function) -> Function
                 f"gdn-decode's half reads cannot run on this GPU ({error}). "
                 f"Run its `tune`, {_REMEDY}"
             ) from error
-        _watch_batches(importlib.import_module(row.modules["model state"]).MambaHybridModelState)
+        state_class = importlib.import_module(row.modules["model state"]).MambaHybridModelState
+        rebind.for_good(state_class, "prepare_attn", _watching_batches)
         vars(self)[_MASK] = None
         self._replayssm_decode = functools.partial(_decode, namespace[vllm.PLANNER], self)
         say_once(vllm.VLLM, "runs with half reads")
@@ -199,7 +206,7 @@ def refuse_streaming_input(frontend: Loaded) -> None:
     def wrap(stock: Function) -> Function:
         def check(engine: Any) -> None:
             stock(engine)
-            if not _why_not(engine.vllm_config):
+            if not (engine.vllm_config.use_replayssm_trackers or _why_not(engine.vllm_config)):
                 raise namespace["VLLMValidationError"](
                     "gdn-decode's half reads cannot serve streaming input. Send each prompt "
                     f"whole, {_REMEDY}"

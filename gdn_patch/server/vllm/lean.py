@@ -1,7 +1,7 @@
 """The lean step: a layer's core for batches that hold a prompt, in four launches.
 
 Decode rows lead such a batch, and go to `decode_step`. The others go to `prefill_step`. Batches
-with draft tokens stay vLLM's.
+with draft tokens stay vLLM's, unless drafts.py has taken those out.
 """
 
 import copy

@@ -1,6 +1,5 @@
 """`decode_step` in vLLM's pure-decode path, in place of its conv, recurrence and norm."""
 
-import sys
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,9 +14,9 @@ from ..packed import shape_of
 from ..rebind import Function
 from ..routing import kernels, ours_runs, wants_invariance
 from ..seam import Loaded
-from .layer import core_arguments, methods, replace_method
+from . import norm
+from .layer import core_arguments, replace_method
 
-_NORM = "_fused_gdn_gated_rms_norm"  # the layer's attribute
 _PLAN = "_gdn_decode_step"
 
 
@@ -35,50 +34,12 @@ class _Plan(NamedTuple):
     with_norm: bool
 
 
-def _why_no_norm(layer: Any, row: Row) -> str | None:
-    model: Any = sys.modules.get(row.modules["model"])
-    if (
-        not model
-        or getattr(layer, _NORM) is not getattr(model, vllm.NORM_AND_QUANT)
-        or layer.gqa_interleaved_layout
-        or layer.enable_fused_gdn_spec_decode
-        or layer.vllm_config.compilation_config.mode
-    ):
-        return "vLLM compiles it, or runs it inside its own operator"
-    if model.get_input_quant_key(layer.out_proj) == model.kFp8StaticTensorSym:
-        return "vLLM fuses it with FP8 quantisation"
-    if not layer.norm.norm_before_gate or layer.norm.activation not in ("silu", "sigmoid"):
-        return "its gate is of another kind"
-    around = methods(layer, "forward", "forward_cuda", vllm.CORE, vllm.DECODE)
-    norms = {name: getattr(model, name) for name in (vllm.NORM_AND_QUANT, vllm.NORM)}
-    if plugins.changed(vllm.VLLM, vllm.FUSED_NORM, around | norms):
-        return "other code would see the core's output, or has its own norm"
-    return None
-
-
-def _skip_next_norm(layer: Any) -> None:
-    attributes = vars(layer)
-    stock = attributes[_NORM]
-
-    def already_normed(*, out: Tensor, **_: Any) -> Tensor:
-        attributes[_NORM] = stock
-        return out
-
-    attributes[_NORM] = already_normed
-
-
 def _step(
     layer: Any, arguments: dict[str, Any], batch: _Rows, indices: Tensor, plan: _Plan
 ) -> None:
     qkv, b, a, out = (tensor[: len(indices)] for tensor in batch)
     if plan.with_norm:
-        z_offset = int(qkv.storage_offset()) + qkv.shape[1]
-        arguments = arguments | {
-            "z": qkv.as_strided(out.shape, (qkv.stride(0), out.shape[2], 1), z_offset),
-            "norm_weight": layer.norm.weight,
-            "norm_eps": layer.norm.eps,
-            "gate": layer.norm.activation,
-        }
+        arguments = arguments | norm.arguments(layer, qkv, out)
     kernels.decode_step(qkv, a, b, out=out, indices=indices, workspace=plan.workspace, **arguments)
 
 
@@ -98,7 +59,7 @@ def _make_plan(
         return "VLLM_BATCH_INVARIANT needs the same kernels at every batch size"
     if layer.activation not in ("silu", "swish"):
         return f"the conv's activation is {layer.activation}"
-    why_no_norm = _why_no_norm(layer, row) if may_norm else "this vLLM's is not covered"
+    why_no_norm = norm.why_not(layer, row, may_norm)
     schedules = kernels.step.schedules
     variant = schedules.WITHOUT_NORM if why_no_norm else schedules.WITH_NORM
     ranges = ours_runs(vllm.VLLM, variant, shape, like.device)
@@ -116,10 +77,6 @@ def _make_plan(
 
 
 def fused(namespace: dict[str, Any], row: Row, may_norm: bool, stock: Function) -> Function:
-    def in_piecewise_graph() -> bool:
-        """There the core runs afresh at each replay, but the norm comes from the graph."""
-        return namespace["get_forward_context"]().cudagraph_runtime_mode.name == "PIECEWISE"
-
     def decode(
         self: Any,
         mixed_qkv: Tensor,
@@ -147,12 +104,12 @@ def fused(namespace: dict[str, Any], row: Row, may_norm: bool, stock: Function) 
         elif (
             isinstance(plan, _Plan)
             and count <= len(plan.workspace)
-            and not (plan.with_norm and in_piecewise_graph())
+            and not (plan.with_norm and norm.in_piecewise_graph(namespace["get_forward_context"]()))
         ):
             arguments = core_arguments(self, namespace, row, virtual_engine)
             _step(self, arguments, batch, indices[:count], plan)
             if plan.with_norm:
-                _skip_next_norm(self)
+                norm.skip_next(self)
             return None
         return NotImplemented
 

@@ -27,7 +27,7 @@ class _Call(NamedTuple):
     source: Tensor
     destination: Tensor
     start: Tensor
-    count: Tensor
+    entries: Tensor  # `count` is a tuple's method
     aligned: bool
     first_slot: int
     half_reads: bool
@@ -48,8 +48,8 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     H, R = _check_pool(*call[:4], call.first_slot)
     (slots, HV, V, K), device = state.shape, state.device
     layers = 1 if call.table is None else len(call.table)
-    layout.expect("count", call.count, {"N": None}, device, dense_from=1, dtypes=INTEGERS)
-    layout.check_per_row("start", call.start, N := len(call.count), device)
+    layout.expect("count", call.entries, {"N": None}, device, dense_from=1, dtypes=INTEGERS)
+    layout.check_per_row("start", call.start, N := len(call.entries), device)
     for name, table in (("source", source), ("destination", target)):
         layout.expect(
             name, table, {"layers": layers, "N": N}, device, dense_from=2, dtypes=INTEGERS
@@ -67,7 +67,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         target_layers=target.stride(0),
         target_stride=target.stride(1),
         start_stride=call.start.stride(0),
-        count_stride=call.count.stride(0),
+        count_stride=call.entries.stride(0),
         batch=N,
         first_slot=call.first_slot,
         slots=slots,
@@ -88,7 +88,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
 
 
 def _on_cpu(call: _Call) -> None:
-    rows = call.source, call.destination, call.start, call.count
+    rows = call.source, call.destination, call.start, call.entries
     reference.fold([call[:4]], *rows, first_slot=call.first_slot, half_reads=call.half_reads)
 
 
@@ -115,9 +115,16 @@ class RingFolder:
         layouts = [[(t.shape, t.stride(), t.dtype, t.device) for t in pool] for pool in pools]
         if other := next((found for found in layouts if found != layouts[0]), None):
             raise UnsupportedError(f"`pools`: expected all layers as {layouts[0]}, got {other}")
-        addresses = [[tensor.data_ptr() for tensor in pool] for pool in pools]
-        self._aligned = not any(address % 16 for layer in addresses for address in layer[:3])
-        self._table = torch.tensor(addresses, dtype=torch.uint64).view(torch.int64).to(state.device)
+        self._table, self._aligned = None, False
+        if len(pools) > 1 and (state.is_cuda or INTERPRETED):
+            addresses = [[tensor.data_ptr() for tensor in pool] for pool in pools]
+            self._aligned = not any(address % 16 for layer in addresses for address in layer[:3])
+            table = torch.tensor(addresses, dtype=torch.uint64, device="cpu").view(torch.int64)
+            table = table.pin_memory() if state.is_cuda else table  # or the copy would wait
+            self._table = table.to(state.device, non_blocking=True)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.pools,)  # a copy has other addresses
 
     def fold(
         self,
@@ -139,8 +146,8 @@ class RingFolder:
             start, count: [N]. A count below 0 skips the row, and 0 copies the checkpoint.
             half_reads: the sources whose `count` is above 0 are split.
         """
-        options = self._aligned, first_slot, half_reads
-        if not torch.compiler.is_compiling() and (self._table.is_cuda or INTERPRETED):
+        options: tuple = self._aligned, first_slot, half_reads
+        if self._table is not None and not torch.compiler.is_compiling():
             launcher(
                 _Call(*self.pools[0], self._table, source, destination, start, count, *options)
             )
@@ -148,7 +155,9 @@ class RingFolder:
         # A layer at a time, as an operator must name all that it writes.
         for name, slots in (("source", source), ("destination", destination)):
             sizes = {"layers": len(self.pools), "N": None}
-            layout.expect(name, slots, sizes, self._table.device, dense_from=2, dtypes=INTEGERS)
+            layout.expect(
+                name, slots, sizes, self.pools[0][0].device, dense_from=2, dtypes=INTEGERS
+            )
         for layer, pool in enumerate(self.pools):
             slots_of_layer = source[layer, None], destination[layer, None]
             launcher(_Call(*pool, None, *slots_of_layer, start, count, *options))

@@ -200,6 +200,6 @@ def verify_tokens(
         norm, given = (mixed_qkv, mixed_qkv), False  # stand-ins, so that one kernel serves both
     tensors = mixed_qkv, a, b, A_log, dt_bias, state, d_cache, k_cache, g_cache, out
     rows = indices, cu_seqlens, ring_start, ring_count
-    options = gate, given, window, first_slot, half_reads
-    launcher(_Call(*tensors, *rows, *norm, float(scale), float(norm_eps), *options))
+    options: tuple = float(scale), float(norm_eps), gate, given, window, first_slot, half_reads
+    launcher(_Call(*tensors, *rows, *norm, *options))
     return out

@@ -1,0 +1,105 @@
+"""Speculation on one checkpoint, with real greedy verification, beside stock's speculation."""
+
+import re
+
+import pytest
+
+from support import engines
+from support.engines import HALF, NGRAM, REPLAY, UNCACHED, as_close_as
+
+pytestmark = engines.MARKS
+
+SCENARIOS = [
+    *("small_and_large_batches", "arrivals", "across_blocks", "hits_on_a_snapshot"),
+    *("prompts_among_decodes", "hits_on_a_prompts_checkpoint", "long_prompts_in_chunks"),
+    *("one_token_chunks", "preemption", "aborts", "blocks_of_a_request"),
+]
+CONTROLS = ["hits_on_a_snapshot_without_the_fold", "one_token_chunks_without_the_fold"]
+
+
+def mtp(drafts=3):
+    return {"speculative_config": {"method": "mtp", "num_speculative_tokens": drafts}}
+
+
+STOCK, EAGER = {"GDN_DECODE_DISABLE": "1"}, {"enforce_eager": True}
+# name -> (LLM's options, environment)
+OURS = {
+    "mtp": (mtp() | REPLAY, {"VLLM_GPU_SYNC_CHECK": "error"}),
+    "mtp, half reads": (mtp() | REPLAY, HALF),
+    "7 drafts, uncached": (mtp(7) | REPLAY | UNCACHED, {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}),
+    "ngram": (NGRAM | REPLAY, {}),
+    "ngram, half reads, no lean step": (NGRAM | REPLAY, HALF | {"GDN_DECODE_LEAN_STEP": "0"}),
+    "next": (NGRAM | REPLAY | EAGER, {}),
+}
+OTHERS = {
+    "stock": (mtp(), STOCK),
+    "stock next": (NGRAM | EAGER, STOCK),
+    "broken compiler": (mtp() | REPLAY, {}),
+}
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    models = [
+        engines.make_model(tmp_path_factory.mktemp("model"), qwen3_next, embeddings=0.7)
+        for qwen3_next in (False, True)
+    ]
+    jobs = {
+        name: engines.Job(
+            *(models["next" in name], options, variables),
+            SCENARIOS + CONTROLS * (name == "mtp"),
+            broken=name == "broken compiler",
+        )
+        for name, (options, variables) in (OURS | OTHERS).items()
+    }
+    return engines.Reports(jobs, tmp_path_factory.mktemp("engines"))
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("name", OURS)
+def test_tokens_are_as_close_to_fp32_as_stock_speculations(reports, name, scenario):
+    stock = "stock next" if name == "next" else "stock"
+    assert as_close_as(reports.errors(name, scenario), reports.errors(stock, scenario))
+
+
+@pytest.mark.parametrize("control", CONTROLS)
+def test_that_comparison_notices_a_missing_fold(reports, control):
+    stock = reports.errors("stock", control.removesuffix("_without_the_fold"))
+    assert not as_close_as(reports.errors("mtp", control), stock)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_ours_ran_and_nothing_of_it_compiled_while_serving(reports, name):
+    report = reports(name)
+    kernels = str(report["kernels"])
+    assert "gdn_decode_verify" in kernels and ("prefill_scan" in kernels) != ("no lean" in name)
+    assert not re.search("post_conv_mtp|gdn_decode_tokens|fused_sigmoid_gating", kernels)
+    assert not re.findall("WARNING.*gdn-decode.*", report["log"])
+    assert ("runs with half reads" in report["log"]) == ("half reads" in name)
+    assert not report["compiled_while_serving"]
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_the_scenarios_did_what_they_are_for(reports, name):
+    report = reports(name)
+    scenarios = report["scenarios"]
+    print("steps by tokens accepted:", report["tokens_at_once"])
+    assert min(report["tokens_at_once"][1:5]) > 20
+    assert scenarios["preemption"]["count"] > 0
+    assert report["full_graphs"] == (name != "next")
+    assert report["asynchronous"] or "mtp" not in name
+    assert scenarios["prompts_among_decodes"]["count"] > 0 or "ngram" not in name
+    if "uncached" not in name:
+        assert sum(r["cached"] > 0 for r in scenarios["hits_on_a_snapshot"]["requests"]) >= 9
+
+
+def test_a_request_holds_one_slot_in_each_cache_group(reports):
+    """Six GDN layers make three groups, and attention takes one block."""
+    for name, slots in (("stock", 4), ("mtp", 1), ("7 drafts, uncached", 1)):
+        assert reports(name)["scenarios"]["blocks_of_a_request"]["count"] == 3 * slots + 1
+
+
+def test_if_our_kernels_cannot_run_stocks_refusal_stands(reports):
+    report = reports.found["broken compiler"]
+    assert "scenarios" not in report
+    assert re.search("does not support speculative decoding yet.*ptxas failed", report["log"])

@@ -1,0 +1,229 @@
+"""Speculation on vLLM's real metadata, conv and trackers. tests/engine has the real engine."""
+
+import importlib
+import sys
+import weakref
+from types import SimpleNamespace as Bag
+from unittest import mock
+
+import numpy
+import pytest
+import torch
+
+import gdn_decode
+from gdn_decode import reference
+from gdn_decode.tuning import always
+from gdn_patch.hosts import vllm
+from gdn_patch.measure.accuracy import in_float64
+from gdn_patch.server import fallback, rebind
+from gdn_patch.server.seam import Loaded
+from gdn_patch.server.vllm import lean, speculation, trackers
+from support import interpreter, stubs
+from support.envs import edit
+from support.numerics import DEVICE, FP32, Inputs, Layer, slots
+
+pytestmark = pytest.mark.download
+
+LAYER, ROW = Layer(1, 1, 16, 16, dtype=FP32), vllm.VLLM.rows[-1]
+DRAFTS, WINDOW, BLOCK = 2, 4, 8
+
+
+def module(role):
+    return importlib.import_module(ROW.modules[role])
+
+
+def config(method="mtp", model_type="qwen3_5_text", backend="triton"):
+    return Bag(
+        num_speculative_tokens=DRAFTS,
+        speculative_config=Bag(method=method, enable_adaptive_verification=False),
+        model_config=Bag(dtype=FP32, hf_text_config=Bag(model_type=model_type)),
+        cache_config=Bag(use_replayssm=True, replayssm_buffer_len=WINDOW),
+        mamba_config=Bag(backend=backend, enable_stochastic_rounding=False),
+        parallel_config=Bag(prefill_context_parallel_size=1),
+        device_config=Bag(device=torch.device(DEVICE)),
+        compilation_config=Bag(static_forward_context={}),
+    )
+
+
+class Host:
+    """Two requests in slots 1 and 2, whose snapshots go to 3 and 4."""
+
+    def __init__(self):
+        self.namespace = namespace = vars(module("layer"))
+        self.layer_class = rebind.class_with(namespace, vllm.DECODE)
+        namespace["get_forward_context"] = lambda: self.context
+        namespace.update(MambaBackendEnum=Bag(TRITON="triton"), GDN_MAX_BUFFER_LEN=32)
+        namespace["MambaStateShapeCalculator"] = module("state shapes").MambaStateShapeCalculator
+        self.layer_class.get_state_dtype = stubs.as_vllms("get_state_dtype", lambda _: [FP32] * 5)
+        module("state shapes").is_conv_state_dim_first = lambda: False
+        module("state shapes").divide = int.__floordiv__
+        module("conv").current_platform = Bag(is_arch_support_pdl=bool)
+        module("metadata").async_tensor_h2d = lambda x, device: x.to(device)
+        module("metadata").compute_causal_conv1d_metadata = lambda *_, **__: [None] * 3
+        self.state_class = type(
+            "State", (), {"prepare_attn": lambda *_: self.context.attn_metadata}
+        )
+        module("model state").MambaHybridModelState = self.state_class
+        self.loaded = Loaded(vllm.VLLM, ROW, [], namespace)
+        lean.attach(self.loaded)
+        self.inputs = Inputs(LAYER, DEVICE)
+        self.x = self.inputs.with_conv(1, 4, 4)
+
+    def stock_init(self, layer, config):
+        x = self.x
+        vars(layer).update(
+            **{"prefix": "0", "A_log": x["A_log"], "dt_bias": x["dt_bias"], "num_spec": DRAFTS},
+            **{"head_k_dim": 16, "head_v_dim": 16, "num_k_heads": 1, "num_v_heads": 1},
+            **{"tp_size": 1, "conv_kernel_size": 4, "activation": "silu", "use_replayssm": True},
+            **{"enable_packed_recurrent_decode": True, "gdn_prefill_backend": "triton"},
+            **{"replayssm_buffer_len": WINDOW, "_plans_replayssm_decode": True},
+            **{name: getattr(config, name) for name in ("model_config", "cache_config")},
+            vllm_config=config,
+            chunk_gated_delta_rule=Bag(),
+            conv1d=Bag(weight=x["conv_weight"][:, None], bias=None),
+        )
+        config.compilation_config.static_forward_context["0"] = layer
+        if why := layer._replayssm_unsupported_reason(config, 1.0):
+            raise ValueError(why)
+
+    def build(self, config):
+        self.layer = layer = object.__new__(self.layer_class)
+        speculation.layer_init(self.loaded, self.stock_init)(layer, config)
+        # Slots are not zeroed, and their trackers are the last user's.
+        shapes = layer.get_state_shape()
+        layer.kv_cache = [torch.full((5, *s), torch.nan, device=DEVICE) for s in shapes]
+        layer._replayssm_ring_start, layer._replayssm_prev_num_accepted = slots(*[3] * 10).view(
+            2, 5
+        )
+        self.table, self.state = slots(3, 1, 4, 2).view(2, 2), self.state_class()
+        self.state.vllm_config = config
+        self.state._is_prefilling_gpu = torch.zeros(2, dtype=torch.bool, device=DEVICE)
+        groups = [([layer], Bag(block_size=BLOCK), self.table)]
+        self.trackers = module("ring counts").ReplaySSMModelContext.create(groups, 2, True)
+        self.computed, self.accepted = numpy.zeros(2, int), slots(1, 1)
+        self.exact = in_float64(self.x)
+
+    def metadata(self, starts, drafts):
+        builder = object.__new__(module("metadata").GDNAttentionMetadataBuilder)
+        vars(builder).update(
+            **{"use_spec_decode": True, "num_spec": DRAFTS, "_adaptive_verification": False},
+            **{"use_full_cuda_graph": False, "use_replayssm": True},
+            mamba_aligned_state_indices=self.table[:, 1:],
+            gdn_prefill_backend="flashinfer",  # which has no tables
+            checkpoint_builder=Bag(build=lambda *_: None),
+        )
+        module("metadata").split_decodes_and_prefills = lambda *_, **__: (0, 2, 0, 0)
+        batch = Bag(
+            **{"query_start_loc": starts, "query_start_loc_cpu": starts.cpu(), "num_reqs": 2},
+            **{"num_actual_tokens": int(starts[-1]), "is_prefilling": None, "replace": dict},
+            seq_lens_cpu_upper_bound=starts.diff().cpu(),
+            compute_num_computed_tokens=lambda: slots(*self.computed),
+        )
+        return builder.build(0, batch, self.accepted, torch.tensor(drafts))
+
+    def step(self, *rows):
+        """A row is a prompt's length, or (tokens, accepted)."""
+        lengths, kept = zip(
+            *(row if type(row) is tuple else (row, row) for row in rows), strict=True
+        )
+        drafts = [row[0] - 1 if type(row) is tuple else -1 for row in rows]
+        starts, token = slots(0, lengths[0], sum(lengths)), self.inputs.token(sum(lengths))
+        token["out"] = token["out"][:, 0]
+        exact = self.exact | in_float64(token) | {"indices": self.table[:, 1]}
+        exact["has_initial_state"] = slots(*self.computed) > 0
+        drafted = {name: exact[name].clone() for name in ("state", "conv_state")}
+        expected = reference.prefill_step(**exact | drafted, cu_seqlens=starts).clone()
+        for row in (0, 1):
+            own = {name: exact[name][row, None] for name in ("indices", "has_initial_state")}
+            first, to_boundary = int(starts[row]), BLOCK - self.computed[row]
+            own |= {"checkpoint_offsets": slots(max(to_boundary, 0))}
+            own |= {"checkpoint_indices": self.table[row, :1]}
+            reference.prefill_step(**exact | own, cu_seqlens=slots(first, first + kept[row]))
+
+        self.context = Bag(attn_metadata={"0": self.metadata(starts, drafts)})
+        self.state.prepare_attn(Bag(query_start_loc=starts, num_computed_tokens_np=self.computed))
+        self.layer._forward_core(token["mixed_qkv"], token["b"], token["a"], token["out"])
+        torch.testing.assert_close(token["out"].double(), expected, rtol=0, atol=1e-4)
+        self.computed = self.computed + kept
+        self.accepted = slots(*(row[1] if type(row) is tuple else 1 for row in rows))
+        self.trackers.postprocess(
+            **{"idx_mapping": None, "query_metadata_is_cumulative": True, "num_reqs": 2},
+            **{"num_computed_tokens": slots(*self.computed), "num_computed_is_post_step": True},
+            **{"num_accepted_tokens": self.accepted, "live_cols": slots(1, 1)},
+            query_metadata=self.state._replayssm_query_start_loc,
+            is_prefilling=self.state._is_prefilling_gpu,
+        )
+        # vLLM resets a prompt's blocks, but here the live slot never moves to them.
+        self.layer._replayssm_prev_num_accepted[1:3] *= ~self.state._is_prefilling_gpu
+
+
+@pytest.fixture
+def host(env, monkeypatch):
+    monkeypatch.syspath_prepend(env.site)
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
+    monkeypatch.setattr(lean, "ours_runs", lambda *_: always(True))
+    monkeypatch.setattr(stubs, "ONLY_READ", stubs.ONLY_READ[:-1])  # with the real shapes
+    monkeypatch.setattr(*interpreter.typed_splat())
+    stubs.install()
+    with stubs.own_modules("vllm", "transformers"):
+        yield Host()
+    fallback.forget()
+
+
+def test_rejections_folds_resumed_prompts_and_snapshots_are_right(host):
+    host.build(config())
+    assert host.layer.kv_cache[2].shape[2] == WINDOW + DRAFTS + 1
+    for rows in [
+        (3, 2),
+        ((3, 2), (1, 1)),
+        ((2, 1), 2),  # resumes, with a token in its ring
+        ((3, 3), (1, 1)),  # folds, and crosses the boundary
+        ((1, 1), (1, 1)),
+        (2, (3, 2)),  # a prompt comes first
+        ((3, 1), (3, 3)),
+    ]:
+        host.step(*rows)
+    snapshots = host.layer.kv_cache[1][3:].double()
+    torch.testing.assert_close(snapshots, host.exact["state"][3:], rtol=0, atol=1e-4)
+    (folder,) = map(weakref.ref, vars(host.layer.kv_cache[1])[trackers._FOLDERS].values())
+    host.layer.kv_cache = []  # as after vLLM has measured its memory
+    assert folder() is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"method": "draft_model"}, "decoding yet, and .* only the methods mtp and ngram"),
+        ({"model_type": "qwen3_next"}, "decoding yet, and .* model type qwen3_next"),
+        ({"backend": "flashinfer"}, "^requires --mamba-backend triton"),
+        ({}, "decoding yet, and .*no compiler"),
+    ],
+)
+def test_where_we_cannot_serve_it_stocks_refusal_stands(host, monkeypatch, changes, said):
+    monkeypatch.setattr(gdn_decode, "verify_tokens", mock.Mock(side_effect=OSError("no compiler")))
+    with pytest.raises(ValueError, match=said):
+        host.build(config(**changes))
+
+
+def test_no_decode_row_reaches_a_stock_kernel_even_after_unpatch(host):
+    host.build(config())
+    rebind.restore_all()
+    host.context = Bag(attn_metadata={"0": Bag(num_decodes=1)})
+    with pytest.raises(RuntimeError, match="cannot read gdn-decode's rings"):
+        host.layer._forward_core(*[None] * 4)
+
+
+@pytest.mark.parametrize(
+    ("role", "old", "new"),
+    [
+        ("ring counts", "query_len > LOGICAL_WINDOW", "query_len >= LOGICAL_WINDOW"),
+        ("state copies", "(get_temporal_copy_spec,) * 3", "(get_temporal_copy_spec,) * 2"),
+        ("state layers", "        return 0\n", "        return 1\n"),
+        ("next model", "            num_spec,\n", "            0,\n"),
+    ],
+)
+def test_no_force_puts_it_beside_other_code(env, role, old, new):
+    edit(vllm.VLLM.source_path(env.package, ROW.modules[role]), old, new)
+    env.cli("apply", "--force")
+    expected = {vllm.NEXT_SPECULATION.name, *[vllm.SPECULATION.name] * (role != "next model")}
+    assert env.status()["not_replaced"].keys() == expected
