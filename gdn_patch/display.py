@@ -214,6 +214,8 @@ def compared(report: dict[str, Any]) -> None:
     say(", ".join([report["model"], report["host"], *report["gpus"]]))
     for line in report["logs"].get("patched", []):
         say(line, "dim")
+    if dropped := report.get("not_for_stock"):
+        say(f"Stock ran without {dropped[0]}, which it refuses with speculation.")
     say("The median of the rounds, with the least and the most:")
     names = [*report["logs"], "ratio"]
     for load in report["loads"]:

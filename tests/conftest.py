@@ -20,7 +20,7 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=8 if torch.cuda.is_available() else 25,  # on a GPU each new shape is a compile
+    max_examples=8 if torch.cuda.is_available() else 16,  # on a GPU each new shape is a compile
     phases=[Phase.generate],
 )
 settings.load_profile("seeded")

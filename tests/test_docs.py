@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_examples_run_and_write_only_their_own_slots():
     names = {}
-    for page in ("kernels.md", "replay.md"):
+    for page in ("kernels.md", "replay.md", "speculation.md"):
         (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
         exec(code, names)
         written = names["state"].flatten(1).any(dim=1).nonzero().flatten().tolist()

@@ -65,6 +65,21 @@ def mock(env, tmp_path):
     return Mock(env, tmp_path / "notes.jsonl")
 
 
+@pytest.mark.parametrize(
+    ("others", "kept"),
+    [
+        (["--speculative-config", "{}"], False),
+        (["--speculative_config={}"], False),
+        (["-sc.method", "mtp"], False),
+        (["--spec-method", "mtp"], False),
+        (["--special", "--seed", "1"], True),
+    ],
+)
+def test_stock_is_not_given_replay_with_speculation(others, kept):
+    flags = ["--use-replayssm", *others]
+    assert setups.flags_for_stock(flags) == (flags if kept else others)
+
+
 def test_an_unpatched_install_is_measured_both_ways_in_turns(mock):
     done = mock.compare("--json", "--together", "--repeats", 3, flags=("--api-key", "secret"))
     report = json.loads(done.stdout)

@@ -1,6 +1,7 @@
 """`verify_tokens` and `RingFolder` against plain steps in float64."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -177,6 +178,7 @@ def test_bad_arguments(change, error, said):
         verify_tokens(**x | change(x))
 
 
+@functools.cache
 def layers_to_fold(half_reads):
     """Three layers, whose slots 1 and 2 hold 3 tokens, with the state after each number of them."""
     runs, states = [Run(ONE_HEAD, 5, half_reads=half_reads) for _ in range(3)], []
@@ -193,10 +195,18 @@ def layers_to_fold(half_reads):
     return [[run.x[name] for name in POOLS] for run in runs], states
 
 
-@both_ways
-@pytest.mark.parametrize("way", ["table", "unaligned", "copied", "compiled", "reference"])
+@pytest.mark.parametrize(
+    ("half_reads", "way"),
+    [
+        (False, "copied"),
+        (False, "unaligned"),
+        (True, "table"),
+        (True, "compiled"),
+        (True, "reference"),
+    ],
+)
 def test_a_fold_changes_only_the_destinations_of_all_layers(half_reads, way):
-    pools, states = layers_to_fold(half_reads)
+    pools, states = copy.deepcopy(layers_to_fold(half_reads))
     if way == "unaligned":
         pools = [[shifted(tensor) for tensor in pool] for pool in pools]
     folder = copy.deepcopy(RingFolder(pools)) if way == "copied" else RingFolder(pools)

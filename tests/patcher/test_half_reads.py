@@ -77,7 +77,8 @@ def test_no_force_puts_them_beside_other_code_that_could_read_a_slot(env, role, 
     assert "cannot use half reads" in said and path.name in said
     assert role != "scheduler" or "definition of Scheduler" in said
     plain = env.cli("apply")
-    assert "+ replay decode" in plain and ("stays stock" in plain) == (role == "state cache")
+    assert "+ replay decode" in plain and ("+ quiet allocation" in plain) != (role == "state cache")
+    assert ("+ speculation with replay" in plain) == (role == "planner")
 
 
 @pytest.fixture

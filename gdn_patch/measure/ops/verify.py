@@ -171,7 +171,13 @@ class Verify(DeltaRuleOperation):
         return Outcome(errors, (self.rows.select(few, x, out), x["state"][x["indices"][few]]))
 
     def companions(self, variant: Variant, layer: Layer) -> dict[Launcher[Any], Callable[[], Any]]:
-        return {fold.launcher: partial(settle, self.arguments(variant, layer, 2, "cpu"))}
+        """The fold, once for a layer. A folder would give CPU tensors no table of layers."""
+        if variant is not self.variants_for(layer)[-1]:
+            return {}
+        x, table = self.arguments(variant, layer, 2, "cpu"), torch.zeros(2, 4, dtype=torch.int64)
+        slots, options = x["indices"].expand(2, 2), (True, 1, variant is HALF_READS)
+        call: tuple = (*(x[name] for name in POOLS), table, slots, slots, *slots, *options)
+        return {fold.launcher: partial(fold.launcher, fold.Call(*call))}
 
     def bytes_moved(self, variant: Variant, layer: Layer, batch: int) -> int:
         H, HV, K, V, _ = layer.shape

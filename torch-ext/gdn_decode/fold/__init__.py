@@ -18,7 +18,7 @@ from . import reference
 from .kernel import GROUP, gdn_decode_fold_kernel
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     state: Tensor
     d_cache: Tensor
     k_cache: Tensor
@@ -43,7 +43,7 @@ def _check_pool(state: Tensor, d: Tensor, k: Tensor, g: Tensor, first_slot: int)
     return k.shape[1], check_rings(d, k, g, state, k.shape[1], MAX_RING_LENGTH + MAX_TOKENS)
 
 
-def _plan(gpu: Gpu, call: _Call) -> Plan:
+def _plan(gpu: Gpu, call: Call) -> Plan:
     state, source, target = call.state, call.source, call.destination
     H, R = _check_pool(*call[:4], call.first_slot)
     (slots, HV, V, K), device = state.shape, state.device
@@ -87,12 +87,12 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     return Plan(launch, [launch])
 
 
-def _on_cpu(call: _Call) -> None:
+def _on_cpu(call: Call) -> None:
     rows = call.source, call.destination, call.start, call.entries
     reference.fold([call[:4]], *rows, first_slot=call.first_slot, half_reads=call.half_reads)
 
 
-launcher = Launcher("fold_rings", gdn_decode_fold_kernel, _Call, _plan, _on_cpu, ("state",))
+launcher = Launcher("fold_rings", gdn_decode_fold_kernel, Call, _plan, _on_cpu, ("state",))
 
 
 class RingFolder:
@@ -148,9 +148,7 @@ class RingFolder:
         """
         options: tuple = self._aligned, first_slot, half_reads
         if self._table is not None and not torch.compiler.is_compiling():
-            launcher(
-                _Call(*self.pools[0], self._table, source, destination, start, count, *options)
-            )
+            launcher(Call(*self.pools[0], self._table, source, destination, start, count, *options))
             return
         # A layer at a time, as an operator must name all that it writes.
         for name, slots in (("source", source), ("destination", destination)):
@@ -160,4 +158,4 @@ class RingFolder:
             )
         for layer, pool in enumerate(self.pools):
             slots_of_layer = source[layer, None], destination[layer, None]
-            launcher(_Call(*pool, None, *slots_of_layer, start, count, *options))
+            launcher(Call(*pool, None, *slots_of_layer, start, count, *options))

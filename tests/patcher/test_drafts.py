@@ -1,8 +1,10 @@
 """Speculation on vLLM's real metadata, conv and trackers. tests/engine has the real engine."""
 
+import dataclasses
 import importlib
 import sys
 import weakref
+from types import ModuleType
 from types import SimpleNamespace as Bag
 from unittest import mock
 
@@ -190,27 +192,43 @@ def test_rejections_folds_resumed_prompts_and_snapshots_are_right(host):
     assert folder() is None
 
 
-@pytest.mark.parametrize(
-    ("changes", "said"),
-    [
-        ({"method": "draft_model"}, "decoding yet, and .* only the methods mtp and ngram"),
-        ({"model_type": "qwen3_next"}, "decoding yet, and .* model type qwen3_next"),
-        ({"backend": "flashinfer"}, "^requires --mamba-backend triton"),
-        ({}, "decoding yet, and .*no compiler"),
-    ],
-)
-def test_where_we_cannot_serve_it_stocks_refusal_stands(host, monkeypatch, changes, said):
-    monkeypatch.setattr(gdn_decode, "verify_tokens", mock.Mock(side_effect=OSError("no compiler")))
-    with pytest.raises(ValueError, match=said):
-        host.build(config(**changes))
-
-
-def test_no_decode_row_reaches_a_stock_kernel_even_after_unpatch(host):
+def test_we_refuse_where_we_cannot_serve_and_never_fall_back(host, monkeypatch):
     host.build(config())
     rebind.restore_all()
     host.context = Bag(attn_metadata={"0": Bag(num_decodes=1)})
     with pytest.raises(RuntimeError, match="cannot read gdn-decode's rings"):
         host.layer._forward_core(*[None] * 4)
+
+    monkeypatch.setattr(gdn_decode, "verify_tokens", mock.Mock(side_effect=OSError("no compiler")))
+    for changes, said in [
+        ({"method": "draft_model"}, "decoding yet, and .* only the methods mtp and ngram"),
+        ({"model_type": "qwen3_next"}, "decoding yet, and .* model type qwen3_next"),
+        ({"backend": "flashinfer"}, "^requires --mamba-backend triton"),
+        ({}, "decoding yet, and .*no compiler"),
+    ]:
+        with pytest.raises(ValueError, match=said):
+            host.build(config(**changes))
+
+
+def test_qwen3_next_passes_the_configs_check_only_with_both_flags_until_unpatch():
+    defaults = ModuleType("vllm_defaults")
+    owner = type("Defaults", (), {"verify_and_update_config": classmethod(lambda *_: None)})
+    setattr(defaults, vllm.HYBRID_DEFAULTS, owner)
+
+    def admitted(architecture=vllm.QWEN3_NEXT, drafts=3, replay=True):
+        info = dataclasses.make_dataclass("Info", ["supports_replayssm"], frozen=True)(False)
+        model, cache = Bag(architecture=architecture, _model_info=info), Bag(use_replayssm=replay)
+        config = Bag(model_config=model, cache_config=cache, num_speculative_tokens=drafts)
+        owner.verify_and_update_config(config)
+        return model._model_info.supports_replayssm
+
+    with mock.patch.dict(sys.modules, vllm_defaults=defaults):
+        speculation.admit_qwen3_next(Loaded(vllm.VLLM, ROW, [], vars(defaults)))
+        assert admitted() and not (
+            admitted("Other") or admitted(drafts=0) or admitted(replay=False)
+        )
+        rebind.restore_all()
+    assert not admitted()
 
 
 @pytest.mark.parametrize(
