@@ -26,10 +26,14 @@ STOCK, EAGER = {"GDN_DECODE_DISABLE": "1"}, {"enforce_eager": True}
 OURS = {
     "mtp": (mtp() | REPLAY, {"VLLM_GPU_SYNC_CHECK": "error"}),
     "mtp, half reads": (mtp() | REPLAY, HALF),
-    "7 drafts, uncached": (mtp(7) | REPLAY | UNCACHED, {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}),
-    "ngram": (NGRAM | REPLAY, {}),
+    "7 drafts, uncached": (
+        mtp(7) | REPLAY | UNCACHED | {"num_gpu_blocks_override": 60},
+        {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"},
+    ),
+    "ngram, synchronous": (NGRAM | REPLAY | {"async_scheduling": False}, {}),
     "ngram, half reads, no lean step": (NGRAM | REPLAY, HALF | {"GDN_DECODE_LEAN_STEP": "0"}),
-    "next": (NGRAM | REPLAY | EAGER, {}),
+    "next": (NGRAM | REPLAY, {}),
+    "next, eager": (NGRAM | REPLAY | EAGER, {}),
 }
 OTHERS = {
     "stock": (mtp(), STOCK),
@@ -58,7 +62,7 @@ def reports(tmp_path_factory):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("name", OURS)
 def test_tokens_are_as_close_to_fp32_as_stock_speculations(reports, name, scenario):
-    stock = "stock next" if name == "next" else "stock"
+    stock = "stock next" if "next" in name else "stock"
     assert as_close_as(reports.errors(name, scenario), reports.errors(stock, scenario))
 
 
@@ -76,7 +80,8 @@ def test_ours_ran_and_nothing_of_it_compiled_while_serving(reports, name):
     assert not re.search("post_conv_mtp|gdn_decode_tokens|fused_sigmoid_gating", kernels)
     assert not re.findall("WARNING.*gdn-decode.*", report["log"])
     assert ("runs with half reads" in report["log"]) == ("half reads" in name)
-    assert not report["compiled_while_serving"]
+    # In eager mode vLLM warms nothing up, so there the prefill compiles at its first step.
+    assert not report["speculation_compiled" if "eager" in name else "compiled_while_serving"]
 
 
 @pytest.mark.parametrize("name", OURS)
@@ -86,17 +91,17 @@ def test_the_scenarios_did_what_they_are_for(reports, name):
     print("steps by tokens accepted:", report["tokens_at_once"])
     assert min(report["tokens_at_once"][1:5]) > 20
     assert scenarios["preemption"]["count"] > 0
-    assert report["full_graphs"] == (name != "next")
-    assert report["asynchronous"] or "mtp" not in name
-    assert scenarios["prompts_among_decodes"]["count"] > 0 or "ngram" not in name
+    assert report["full_graphs"] == ("eager" not in name)
+    assert report["asynchronous"] == ("synchronous" not in name)
+    assert scenarios["prompts_among_decodes"]["count"] > 0 or "7 drafts" in name
     if "uncached" not in name:
-        assert sum(r["cached"] > 0 for r in scenarios["hits_on_a_snapshot"]["requests"]) >= 9
+        assert scenarios["hits_on_a_snapshot"]["count"] >= 12  # of 18
 
 
 def test_a_request_holds_one_slot_in_each_cache_group(reports):
-    """Six GDN layers make three groups, and attention takes one block."""
+    """With MTP, six GDN layers make two groups, and attention takes one block."""
     for name, slots in (("stock", 4), ("mtp", 1), ("7 drafts, uncached", 1)):
-        assert reports(name)["scenarios"]["blocks_of_a_request"]["count"] == 3 * slots + 1
+        assert reports(name)["scenarios"]["blocks_of_a_request"]["count"] == 2 * slots + 1
 
 
 def test_if_our_kernels_cannot_run_stocks_refusal_stands(reports):

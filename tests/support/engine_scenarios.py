@@ -1,6 +1,5 @@
 """Drives a real vLLM engine step by step: engine_scenarios.py JOB_JSON RESULT_FILE"""
 
-import itertools
 import json
 import random
 import sys
@@ -32,10 +31,10 @@ class Driver:
     def prompt(self, length):
         return self.random.choices(range(VOCABULARY), k=length)
 
-    def add(self, prompt, tokens):
+    def add(self, prompt, tokens, **more):
         name = str(self.random.random())
         options = vllm.SamplingParams(
-            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, logprobs=0
+            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, logprobs=0, **more
         )
         self.engine.add_request(name, {"prompt_token_ids": prompt}, options)
         return name
@@ -154,14 +153,17 @@ def one_token_chunks_without_the_flush(driver):
 
 
 def hits_on_a_snapshot(driver):
-    """Taken while decoding. With MTP, vLLM hits a block earlier than it could."""
-    names = [driver.add(driver.prompt(driver.block - n), driver.block + 60) for n in (21, 22, 23)]
+    """Taken while decoding. A text that looped would hide tokens that the snapshot lacks."""
+    end = 2 * driver.block
+    names = [driver.add(driver.prompt(end - n), 50, frequency_penalty=2) for n in range(8, 32, 4)]
     driver.run()
     texts = [driver.outputs[name]["prompt"] + driver.outputs[name]["tokens"] for name in names]
     driver.outputs = {}
-    for text, blocks, tail in itertools.product(texts, (1, 2), (1, 2, 9)):
-        driver.add(text[: blocks * driver.block + tail], 12)
-    driver.run()
+    for tail in (1, 2, 9):
+        for text in texts:
+            driver.add(text[: end + tail], 12)
+        driver.run()
+    return sum(output["cached"] == end for output in driver.outputs.values())
 
 
 def across_blocks(driver):
@@ -171,12 +173,18 @@ def across_blocks(driver):
 
 
 def prompts_among_decodes(driver):
-    """Gives the number of calls in which a prompt came first. vLLM sorts by length, mostly."""
+    """A prompt's last token comes after a new prompt of 4. Gives the number of such calls."""
     splits, split_of = [], drafts._split_of
-    with mock.patch.object(
-        drafts, "_split_of", lambda *x: splits.append(split_of(*x)) or splits[-1]
+
+    def spy(*arguments):
+        splits.append(split_of(*arguments))
+        return splits[-1]
+
+    with (
+        mock.patch.object(drafts, "_split_of", spy),
+        mock.patch.object(driver.scheduler.scheduler_config, "long_prefill_token_threshold", 4),
     ):
-        for length in (9, 4, 4, 2, 4, 8, 4, 8, 4):
+        for length in (4, 9, 4, 4, 5, 4, 9, 2, 4):
             driver.add(driver.prompt(length), 20)
             driver.run(1)
         driver.run()
@@ -228,6 +236,7 @@ def main(job, result):
     )
     driver = Driver(job["model"], job["options"])
     at_start, report = compiled_variants(), {"scenarios": {}}
+    speculation_at_start = compiled_variants(["verify", "fold"])
     report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config
     report["asynchronous"] = driver.engine.vllm_config.scheduler_config.async_scheduling
@@ -242,6 +251,9 @@ def main(job, result):
         count = globals()[name](driver)
         report["scenarios"][name] = {"count": count, "requests": list(driver.outputs.values())}
         report["compiled_while_serving"] = compiled_variants() - at_start
+        report["speculation_compiled"] = (
+            compiled_variants(["verify", "fold"]) - speculation_at_start
+        )
         report["tokens_at_once"] = driver.tokens_at_once
         Path(result).write_text(json.dumps(report))  # each time, as NaNs can end the engine
 
