@@ -295,6 +295,7 @@ SPECULATION = Replacement(
         HostCode("state layers", "get_mamba_num_speculative_blocks"),
         HostCode("step metadata", "build_attn_metadata"),
         HostCode("checkpoints", "MambaPrefillCheckpointBuilder", may_be_absent=True),
+        HostCode("config", "max_concurrent_batches"),
         HostCode("pages", "update_block_size_for_backend"),
         HostCode("pages", "_align_hybrid_block_size"),
     ),

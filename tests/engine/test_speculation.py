@@ -22,6 +22,7 @@ def mtp(drafts=3):
 
 
 STOCK, EAGER = {"GDN_DECODE_DISABLE": "1"}, {"enforce_eager": True}
+UNCOMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 # name -> (LLM's options, environment)
 OURS = {
     "mtp": (mtp() | REPLAY, {"VLLM_GPU_SYNC_CHECK": "error"}),
@@ -32,7 +33,7 @@ OURS = {
     ),
     "ngram, synchronous": (NGRAM | REPLAY | {"async_scheduling": False}, {}),
     "ngram, half reads, no lean step": (NGRAM | REPLAY, HALF | {"GDN_DECODE_LEAN_STEP": "0"}),
-    "next": (NGRAM | REPLAY, {}),
+    "next": (NGRAM | REPLAY | UNCOMPILED, {}),
     "next, eager": (NGRAM | REPLAY | EAGER, {}),
 }
 OTHERS = {
@@ -95,6 +96,7 @@ def test_the_scenarios_did_what_they_are_for(reports, name):
     assert report["asynchronous"] == ("synchronous" not in name)
     assert scenarios["prompts_among_decodes"]["count"] > 0 or "7 drafts" in name
     if "uncached" not in name:
+        assert scenarios["across_blocks"]["count"] > 20
         assert scenarios["hits_on_a_snapshot"]["count"] >= 12  # of 18
 
 

@@ -11,6 +11,8 @@ from unittest import mock
 import numpy
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import gdn_decode
 from gdn_decode import reference
@@ -19,7 +21,7 @@ from gdn_patch.hosts import vllm
 from gdn_patch.measure.accuracy import in_float64
 from gdn_patch.server import fallback, rebind
 from gdn_patch.server.seam import Loaded
-from gdn_patch.server.vllm import lean, speculation, trackers
+from gdn_patch.server.vllm import boundaries, lean, speculation, trackers
 from support import interpreter, stubs
 from support.envs import edit
 from support.numerics import DEVICE, FP32, Inputs, Layer, slots
@@ -62,9 +64,8 @@ class Host:
         module("conv").current_platform = Bag(is_arch_support_pdl=bool)
         module("metadata").async_tensor_h2d = lambda x, device: x.to(device)
         module("metadata").compute_causal_conv1d_metadata = lambda *_, **__: [None] * 3
-        self.state_class = type(
-            "State", (), {"prepare_attn": lambda *_: self.context.attn_metadata}
-        )
+        members = {"prepare_attn": lambda *_: self.context.attn_metadata, "preprocess_state": print}
+        self.state_class = type("State", (), members)
         module("model state").MambaHybridModelState = self.state_class
         self.loaded = Loaded(vllm.VLLM, ROW, [], namespace)
         lean.attach(self.loaded)
@@ -208,6 +209,24 @@ def test_we_refuse_where_we_cannot_serve_and_never_fall_back(host, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=said):
             host.build(config(**changes))
+
+
+@given(st.integers(1, 15), st.integers(1, 3), st.sampled_from([16, 64, 192]))
+def test_a_step_counts_as_mid_block_only_if_no_rejections_could_move_or_snapshot_it(
+    k, depth, block
+):
+    config, quiet = Bag(num_speculative_tokens=k, max_concurrent_batches=depth), 0
+    batch = Bag(has_prefill=False, num_scheduled_tokens=numpy.array([k + 1]))
+    for hoped in range(1, 3 * block):
+        batch.num_computed_tokens_np = numpy.array([hoped])
+        if boundaries.is_mid_block(batch, config, block):
+            quiet += 1
+            least = max(hoped - (depth - 1) * k, 1)
+            # From the last token that is surely in the state, to the count after this step
+            assert (least - 1) // block == (hoped + k + 1) // block
+    assert quiet >= 3 * (block - (depth + 1) * (k + 1) - 2)
+    batch.has_prefill, batch.num_computed_tokens_np = True, numpy.array([1])
+    assert not boundaries.is_mid_block(batch, config, 4096)
 
 
 def test_qwen3_next_passes_the_configs_check_only_with_both_flags_until_unpatch():

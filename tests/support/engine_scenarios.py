@@ -14,7 +14,7 @@ import vllm
 import gdn_decode
 import gdn_patch
 from benchmarks import baselines
-from gdn_patch.server.vllm import drafts, half_reads, lean, trackers
+from gdn_patch.server.vllm import boundaries, drafts, half_reads, lean, trackers
 
 VOCABULARY = 256
 
@@ -155,8 +155,10 @@ def one_token_chunks_without_the_flush(driver):
 def hits_on_a_snapshot(driver):
     """Taken while decoding. A text that looped would hide tokens that the snapshot lacks."""
     end = 2 * driver.block
-    names = [driver.add(driver.prompt(end - n), 50, frequency_penalty=2) for n in range(8, 32, 4)]
-    driver.run()
+    names = []
+    for short in range(8, 32, 4):
+        names.append(driver.add(driver.prompt(end - short), 50, frequency_penalty=2))
+        driver.run(1 if short < 20 else 100)
     texts = [driver.outputs[name]["prompt"] + driver.outputs[name]["tokens"] for name in names]
     driver.outputs = {}
     for tail in (1, 2, 9):
@@ -167,9 +169,21 @@ def hits_on_a_snapshot(driver):
 
 
 def across_blocks(driver):
+    """Together, and then alone. Gives the number of steps that skipped vLLM's copies."""
+    found, is_mid_block = [], boundaries.is_mid_block
+
+    def spy(*arguments):
+        found.append(is_mid_block(*arguments))
+        return found[-1]
+
     for short in range(1, 13):
         driver.add(driver.prompt(driver.block - 3 * short), driver.block + 50)
     driver.run()
+    with mock.patch.object(boundaries, "is_mid_block", spy):
+        for short in range(40, 44):
+            driver.add(driver.prompt(driver.block - short), 80, frequency_penalty=short % 2)
+            driver.run()
+    return sum(found)
 
 
 def prompts_among_decodes(driver):

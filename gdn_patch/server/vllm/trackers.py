@@ -17,10 +17,11 @@ from ...hosts.table import Row
 from .. import rebind
 from ..rebind import Function
 from ..routing import kernels
-from . import drafts
+from . import boundaries, drafts
 
 _FOLDERS = "_gdn_decode_folders"  # on a layer's pool of states, so that they die with it
 _LAYERS = "_gdn_decode_layers"  # on an engine's model state
+_MARKED = "_gdn_decode_marked_prompts"  # likewise
 
 
 def _our_layers(config: Any) -> list[Any]:
@@ -44,6 +45,16 @@ def _fold_resumed_prompts(layers: Sequence[Any], every: dict[str, Any]) -> None:
     _fold(layers, slots, slots, first._replayssm_ring_start[slots[0]], count)
 
 
+def _mark_prompts(is_prompt: torch.Tensor, metadata: Any, batch: Any) -> bool:
+    """Return whether one of them resumes."""
+    resumes = batch.num_computed_tokens_np > 0
+    if (decodes := metadata.spec_sequence_masks) is None:
+        is_prompt.fill_(True)
+        return bool(resumes.any())
+    torch.logical_not(decodes, out=is_prompt[: len(decodes)])
+    return bool((resumes & ~metadata.spec_sequence_masks_cpu.numpy()[: len(resumes)]).any())
+
+
 def _preparing_steps(stock: Function) -> Function:
     def prepare_attn(state: Any, input_batch: Any, *arguments: Any, **named: Any) -> Any:
         every = stock(state, input_batch, *arguments, **named)
@@ -53,15 +64,12 @@ def _preparing_steps(stock: Function) -> Function:
         if not layers or (metadata := every.get(layers[0].prefix)) is None:  # as for the drafter
             return every
         state._replayssm_query_start_loc = input_batch.query_start_loc
-        is_prompt, resumes = state._is_prefilling_gpu, input_batch.num_computed_tokens_np > 0
-        if metadata.num_prefills and metadata.num_spec_decodes:
-            decodes = metadata.spec_sequence_masks
-            torch.logical_not(decodes, out=is_prompt[: len(decodes)])
-            resumes &= ~metadata.spec_sequence_masks_cpu.numpy()[: len(resumes)]
-        else:
-            is_prompt.fill_(metadata.num_prefills > 0)
-        if metadata.num_prefills and resumes.any():
-            _fold_resumed_prompts(layers, every)
+        if metadata.num_prefills:
+            vars(state)[_MARKED] = True
+            if _mark_prompts(state._is_prefilling_gpu, metadata, input_batch):
+                _fold_resumed_prompts(layers, every)
+        elif vars(state).pop(_MARKED, False):
+            state._is_prefilling_gpu.zero_()
         return every
 
     return prepare_attn
@@ -120,9 +128,13 @@ def install(row: Row, *, qwen3_next: bool) -> None:
     def module(role: str) -> Any:
         return importlib.import_module(row.modules[role])
 
-    rebind.for_good(module("model state").MambaHybridModelState, "prepare_attn", _preparing_steps)
+    state, copies = module("model state").MambaHybridModelState, module("state copies")
+    rebind.for_good(state, "prepare_attn", _preparing_steps)
+    rebind.for_good(state, "preprocess_state", boundaries.skipping_moves)
+    context = copies.MambaSpecDecodeGPUContext
+    rebind.for_good(context, "run_fused_postprocess_align", boundaries.skipping_conv_snapshots)
     rebind.for_good(module("ring counts").ReplaySSMModelContext, "_materialize", _taking_snapshots)
-    rebind.for_good(module("state copies"), vllm.COPY_FUNCTIONS, _copying_rings)
+    rebind.for_good(copies, vllm.COPY_FUNCTIONS, _copying_rings)
     shapes = module("state shapes").MambaStateShapeCalculator
     rebind.for_good(shapes, vllm.STATE_SHAPE, _with_room_for_drafts)
     if qwen3_next:  # which leaves the rings out of a page's size
