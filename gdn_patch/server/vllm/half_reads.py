@@ -32,7 +32,7 @@ from ..fallback import say_once
 from ..rebind import Function
 from ..routing import kernels
 from ..seam import Loaded
-from .layer import methods, replace_method
+from .layer import methods, replace_method, trial_arguments
 
 _REMEDY = "or start the server with GDN_DECODE_HALF_READS=0."
 _MASK = "_gdn_decode_in_prompt"  # int8 [requests], on an engine's model state and its layers
@@ -89,17 +89,11 @@ def _decode(
 
 
 def _try_kernels(layer: Any) -> None:
-    """On a padded row, with the dtypes and alignments that serving will have."""
-    zeros = functools.partial(torch.zeros, device=layer.vllm_config.device_config.device)
-    layouts = zip(layer.get_state_shape()[1:], layer.get_state_dtype()[1:], strict=True)
-    pools = [zeros(1, *shape, dtype=dtype) for shape, dtype in layouts]
-    (_, HV, V, K), H, dtype = pools[0].shape, pools[2].shape[1], layer.model_config.dtype
-    qkv, gate = zeros(1, 2 * H * K + HV * V, dtype=dtype), zeros(1, HV, dtype=dtype)
-    weights = (zeros(HV, dtype=weight.dtype) for weight in (layer.A_log, layer.dt_bias))
-    number, flag = zeros(1, dtype=torch.int32), zeros(1, dtype=torch.int8)
+    """On a padded row."""
+    token, pools, out = trial_arguments(layer)
+    number, flag = out.new_zeros(1, dtype=torch.int32), out.new_zeros(1, dtype=torch.int8)
     _flush_prompt_rows(flag, number, flag, number)
-    out = zeros(1, 1, HV, V, dtype=dtype)
-    arguments: tuple = (qkv, gate, gate, *weights, 1.0, *pools, out, number, number, flag, True)
+    arguments: tuple = (*token, *pools, out[:, None], number, number, flag, True)
     kernels.fused_recurrent_gated_delta_rule_replayssm(*arguments, half_reads=True)
 
 

@@ -1,7 +1,11 @@
 """Finds and replaces what vLLM's GDN layer runs."""
 
+import functools
 import importlib
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from ...hosts import vllm
 from ...hosts.table import Row
@@ -30,6 +34,17 @@ def core_arguments(
         "conv_bias": layer.conv1d.bias,
         "first_slot": row.first_slot,
     }
+
+
+def trial_arguments(layer: Any) -> tuple[tuple[Any, ...], list[Tensor], Tensor]:
+    """(a token up to `scale`, pools with rings, out), with the dtypes and alignments of serving."""
+    zeros = functools.partial(torch.zeros, device=layer.vllm_config.device_config.device)
+    layouts = zip(layer.get_state_shape()[1:], layer.get_state_dtype()[1:], strict=True)
+    pools = [zeros(1, *shape, dtype=dtype) for shape, dtype in layouts]
+    (_, HV, V, K), H, dtype = pools[0].shape, pools[2].shape[1], layer.model_config.dtype
+    qkv, gate = zeros(1, 2 * H * K + HV * V, dtype=dtype), zeros(1, HV, dtype=dtype)
+    weights = (zeros(HV, dtype=weight.dtype) for weight in (layer.A_log, layer.dt_bias))
+    return (qkv, gate, gate, *weights, 1.0), pools, zeros(1, HV, V, dtype=dtype)
 
 
 def replace_method(layer: Loaded, name: str, wrap: rebind.Wrap) -> None:

@@ -5,7 +5,6 @@ as stock does if that fails. `unpatch` leaves built layers as they are.
 """
 
 import dataclasses
-import functools
 import logging
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +18,7 @@ from ..rebind import Function
 from ..routing import kernels
 from ..seam import Loaded
 from . import drafts, half_reads, trackers
-from .layer import methods, replace_method
+from .layer import methods, replace_method, trial_arguments
 
 _METHODS = ("mtp", "ngram")
 _NEXT = "qwen3_next"
@@ -44,16 +43,10 @@ def _why_not(layer: Any, loaded: Loaded) -> str | None:
 
 
 def _try_kernels(layer: Any, halved: bool) -> None:
-    """On a padded row, with the dtypes and alignments that serving will have."""
-    zeros = functools.partial(torch.zeros, device=layer.vllm_config.device_config.device)
-    layouts = zip(layer.get_state_shape()[1:], layer.get_state_dtype()[1:], strict=True)
-    pools = [zeros(1, *shape, dtype=dtype) for shape, dtype in layouts]
-    (_, HV, V, K), H, dtype = pools[0].shape, pools[2].shape[1], layer.model_config.dtype
-    qkv, gate = zeros(1, 2 * H * K + HV * V, dtype=dtype), zeros(1, HV, dtype=dtype)
-    weights = (zeros(HV, dtype=weight.dtype) for weight in (layer.A_log, layer.dt_bias))
-    one, starts = zeros(1, dtype=torch.int32), zeros(2, dtype=torch.int32)
-    arguments: tuple = (qkv, gate, gate, *weights, 1.0, *pools, zeros(1, HV, V, dtype=dtype))
-    arguments += (one, starts, one, one)
+    """On a padded row."""
+    token, pools, out = trial_arguments(layer)
+    one, starts = (out.new_zeros(length, dtype=torch.int32) for length in (1, 2))
+    arguments: tuple = (*token, *pools, out, one, starts, one, one)
     kernels.verify_tokens(*arguments, window=layer.replayssm_buffer_len, half_reads=halved)
     slots = one.expand(2, 1)
     kernels.RingFolder([pools, pools]).fold(slots, slots, one, one, half_reads=halved)
