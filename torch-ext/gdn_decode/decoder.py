@@ -73,14 +73,16 @@ class ReplayDecoder:
         use_qk_l2norm_in_kernel: bool = True,
     ) -> Tensor:
         """Advance each row by one token, and return `out`. See the packed function."""
-        entries, inputs = self._entries(indices), (mixed_qkv, a, b, A_log, dt_bias, scale)
+        inputs = mixed_qkv, a, b, A_log, dt_bias, scale
         if self.drafts:
             if not use_qk_l2norm_in_kernel:
                 raise ValueError("`use_qk_l2norm_in_kernel`: expected True, as there are `drafts`")
-            layout.check_out(out, {"B": len(indices), "1": 1, "HV": None, "V": None}, out.device)
-            starts = torch.arange(len(indices) + 1, dtype=torch.int32, device=indices.device)
+            B = indices.numel()  # `verify` checks its shape
+            layout.check_out(out, {"B": B, "1": 1, "HV": None, "V": None}, out.device)
+            starts = torch.arange(B + 1, dtype=torch.int32, device=indices.device)
             self.verify(*inputs, out[:, 0], indices, starts)
             return out
+        entries = self._entries(indices)
         held = self._counts[entries]
         arguments: tuple = (*inputs, self.state, *self._rings, out, indices, held)
         arguments += (held == self.ring_length - 1, use_qk_l2norm_in_kernel)

@@ -62,6 +62,14 @@ def check_out(out: Tensor, sizes: dict[str, int | None], device: torch.device) -
     expect_no_overlap("out", out)
 
 
+def both_or_neither(names: str, x: Tensor | None, y: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    if x is not None and y is not None:
+        return x, y
+    if x is not None or y is not None:
+        raise ValueError(f"{names}: expected both or neither, got one of them")
+    return None
+
+
 def check_starts(starts: Tensor, device: torch.device) -> int:
     """Return the number of sequences."""
     expect("cu_seqlens", starts, {"N + 1": None}, device, dense_from=1, dtypes=INTEGERS)

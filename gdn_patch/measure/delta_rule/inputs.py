@@ -1,6 +1,8 @@
 """Seeded inputs, laid out as vLLM passes them."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -48,11 +50,20 @@ class Inputs:
             "use_qk_l2norm_in_kernel": True,
         }
 
-    def with_conv(self, rows: int, slots: int, width: int) -> dict[str, Any]:
-        """For the steps, whose conv state has vLLM's default layout: channels innermost."""
-        x = self.token(rows) | self.weights_and_state(slots)
+    def weights_and_pool(self, slots: int) -> dict[str, Any]:
+        """The same, under the names of our own functions."""
+        x = self.weights_and_state(slots)
         del x["use_qk_l2norm_in_kernel"]
         x["state"], x["indices"] = x.pop("initial_state"), x.pop("ssm_state_indices")
+        return x
+
+    def cu_seqlens(self, lengths: Sequence[int]) -> Tensor:
+        starts = [0, *itertools.accumulate(lengths)]
+        return torch.tensor(starts, dtype=torch.int32, device=self.device)
+
+    def with_conv(self, rows: int, slots: int, width: int) -> dict[str, Any]:
+        """For the steps, whose conv state has vLLM's default layout: channels innermost."""
+        x = self.token(rows) | self.weights_and_pool(slots)
         return x | {
             "conv_state": self.normal(slots + 1, width - 1, self.layer.qkv_width).mT,
             "conv_weight": self.normal(self.layer.qkv_width, width) * 0.4,

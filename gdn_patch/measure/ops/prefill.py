@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, product
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,10 +32,9 @@ _TUNED_LENGTH = 1024
 def arguments(inputs: Inputs, lengths: Sequence[int], width: int = 4) -> Arguments:
     """Every other sequence resumes."""
     x = inputs.with_conv(sum(lengths), len(lengths), width)
-    starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=inputs.device)
     return x | {
         "out": x["out"][:, 0],
-        "cu_seqlens": starts,
+        "cu_seqlens": inputs.cu_seqlens(lengths),
         "has_initial_state": torch.arange(len(lengths), device=inputs.device) % 2 == 0,
     }
 

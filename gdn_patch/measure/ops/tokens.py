@@ -1,7 +1,6 @@
 """Several tokens of each request, with a state kept after each."""
 
 import importlib
-import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -34,13 +33,12 @@ def arguments(inputs: Inputs, lengths: Sequence[int], width: int) -> Arguments:
     x = inputs.token(sum(lengths)) | inputs.weights_and_state(len(lengths) * width)
     del x["out"]
     q, k, v = x.pop("mixed_qkv")[None].split([H * K, H * K, HV * V], dim=-1)
-    starts = [0, *itertools.accumulate(lengths)]
     return x | {
         "q": q.unflatten(2, (H, K)),
         "k": k.unflatten(2, (H, K)),
         "v": v.unflatten(2, (HV, V)),
         "ssm_state_indices": x["ssm_state_indices"].view(len(lengths), width),
-        "cu_seqlens": torch.tensor(starts, dtype=torch.int32, device=inputs.device),
+        "cu_seqlens": inputs.cu_seqlens(lengths),
         "num_accepted_tokens": inputs.uniform(len(lengths), 0, width - 0.01).int() + 1,
     }
 

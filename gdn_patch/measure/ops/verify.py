@@ -30,16 +30,12 @@ POOLS = ("state", "d_cache", "k_cache", "g_cache")
 
 
 def pools(inputs: Inputs, slots: int, length: int) -> Arguments:
-    x = inputs.weights_and_state(slots) | replay.ring_pools(inputs, slots, length)
-    del x["use_qk_l2norm_in_kernel"]
-    x["state"], x["indices"] = x.pop("initial_state"), x.pop("ssm_state_indices")
-    return x
+    return inputs.weights_and_pool(slots) | replay.ring_pools(inputs, slots, length)
 
 
 def step_inputs(inputs: Inputs, lengths: Sequence[int]) -> Arguments:
-    x, starts = inputs.token(sum(lengths)), [0, *itertools.accumulate(lengths)]
-    cu_seqlens = torch.tensor(starts, dtype=torch.int32, device=inputs.device)
-    return x | {"out": x["out"][:, 0], "cu_seqlens": cu_seqlens}
+    x = inputs.token(sum(lengths))
+    return x | {"out": x["out"][:, 0], "cu_seqlens": inputs.cu_seqlens(lengths)}
 
 
 def arguments(

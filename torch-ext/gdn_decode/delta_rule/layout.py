@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..layout import FLOATS, UnsupportedError, expect, expect_no_overlap
+from ..layout import FLOATS, UnsupportedError, both_or_neither, expect, expect_no_overlap
 from .schedule import Shape
 
 MAX_HEAD_SIZE = 256
@@ -98,11 +98,9 @@ def check_norm(
     _, HV, V, _ = state.shape
     if gate not in GATES:
         raise UnsupportedError(f"`gate`: expected 'silu' or 'sigmoid', got {gate!r}")
-    if z is not None and weight is not None:
-        expect("z", z, {"B": rows, "HV": HV, "V": V}, state.device, dense_from=1)
-        expect("norm_weight", weight, {"V": V}, state.device, dense_from=0)
-    elif z is not None or weight is not None:
-        raise ValueError("`z` and `norm_weight`: expected both or neither, got one of them")
+    if norm := both_or_neither("`z` and `norm_weight`", z, weight):
+        expect("z", norm[0], {"B": rows, "HV": HV, "V": V}, state.device, dense_from=1)
+        expect("norm_weight", norm[1], {"V": V}, state.device, dense_from=0)
 
 
 def check_conv(

@@ -10,6 +10,8 @@ from ..schedule import Gpu, Variant
 if TYPE_CHECKING:
     import torch
 
+SMALLEST_DOT = 16
+
 
 class Shape(NamedTuple):
     """With it, a batch's size is its number of value heads, over all rows."""
@@ -135,7 +137,7 @@ def power_of_2(at_least: int) -> int:
 
 def padded(size: int) -> int:
     """As a side of a matrix product."""
-    return max(power_of_2(size), 16)
+    return max(power_of_2(size), SMALLEST_DOT)
 
 
 def chunk_width(K: int, dtype: "torch.dtype", schedule: Schedule) -> int:

@@ -186,14 +186,10 @@ def prefill_step(
     Raises:
         ValueError: for a shape, dtype, stride or device that is not supported.
     """
-    if checkpoint_offsets is None and checkpoint_indices is None:
-        checkpoints, given = (indices, indices), False  # stand-ins, so that one kernel serves both
-    elif checkpoint_offsets is None or checkpoint_indices is None:
-        raise ValueError(
-            "`checkpoint_offsets` and `checkpoint_indices`: expected both or neither, got one"
-        )
-    else:
-        checkpoints, given = (checkpoint_offsets, checkpoint_indices), True
+    names = "`checkpoint_offsets` and `checkpoint_indices`"
+    pair = layout.both_or_neither(names, checkpoint_offsets, checkpoint_indices)
+    given = pair is not None
+    checkpoints = pair or (indices, indices)  # stand-ins, so that one kernel serves both
     workspace = new_workspace(mixed_qkv, state) if workspace is None else workspace
     tensors = mixed_qkv, a, b, A_log, dt_bias, state, out, indices, cu_seqlens, has_initial_state
     conv = conv_state, conv_weight, conv_bias

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..delta_rule.schedule import power_of_2
+from ..delta_rule.schedule import padded
 
 CHUNK = tl.constexpr(64)
 
@@ -32,7 +32,7 @@ class Scratch(NamedTuple):
 
 
 def scratch_for(H: int, HV: int, K: int, V: int, itemsize: int) -> Scratch:
-    K, V = (max(power_of_2(size), 16) for size in (K, V))
+    K, V = padded(K), padded(V)
     inverse = 2 * H * K + HV * V
     scores, decays = inverse + HV * CHUNK.value, inverse + 2 * HV * CHUNK.value
     row = decays + (HV * 8 // itemsize + 63) // 64 * 64

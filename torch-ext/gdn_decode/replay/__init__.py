@@ -11,13 +11,12 @@ from ..delta_rule.layout import HALF_READS_NEEDS as HALF_READS_NEEDS
 from ..delta_rule.layout import MAX_RING_LENGTH as MAX_RING_LENGTH
 from ..delta_rule.layout import check_half_reads as check_half_reads
 from ..delta_rule.layout import check_packed_row, check_rings, check_state
-from ..delta_rule.schedule import Schedule, chunk_width
+from ..delta_rule.schedule import Schedule, chunk_width, padded
 from ..launch import Launch, Launcher, Plan, plan_from
 from ..schedule import Gpu
 from . import reference, schedules
 from .balance import GROUP
 from .kernel import gdn_decode_replay_kernel
-from .schedules import SMALLEST_DOT
 
 
 class _Call(NamedTuple):
@@ -55,8 +54,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         check_half_reads(call.mixed_qkv.dtype, state.dtype, K)
 
     def launch(schedule: Schedule) -> Launch:
-        padded_v = max(triton.next_power_of_2(V), SMALLEST_DOT)
-        rows = min(schedule.rows * schedule.tiles, padded_v)
+        rows = min(schedule.rows * schedule.tiles, padded(V))
         spare = min(schedule.spare, B * (schedule.tiles - 1))
         arguments = dict(
             qkv_stride=call.mixed_qkv.stride(0),
@@ -81,8 +79,8 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             L=L,
             L2_NORM=bool(call.use_qk_l2norm_in_kernel),
             HALF_READS=bool(half_reads),
-            RING=max(triton.next_power_of_2(L), SMALLEST_DOT),
-            PADDED_K=max(triton.next_power_of_2(K), SMALLEST_DOT),
+            RING=padded(L),
+            PADDED_K=padded(K),
             CHUNK=chunk_width(K, torch.bfloat16 if half_reads else state.dtype, schedule),
             TILE=min(schedule.rows, rows),
             ROWS=rows,

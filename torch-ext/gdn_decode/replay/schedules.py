@@ -2,11 +2,9 @@
 
 from functools import partial
 
-from ..delta_rule.schedule import DeltaRuleVariant, Schedule, Shape
+from ..delta_rule.schedule import SMALLEST_DOT, DeltaRuleVariant, Schedule, Shape
 from ..schedule import Gpu
 from ..tuning import FIRST_SECTION, Ranges, always
-
-SMALLEST_DOT = 16
 
 _INTERPRETED = Schedule(64, 2, 64, lanes=32, spare=2)
 

@@ -192,12 +192,9 @@ def verify_tokens(
     Raises:
         ValueError: for a shape, dtype, stride or device that is not supported.
     """
-    if z is not None and norm_weight is not None:
-        norm, given = (z, norm_weight), True
-    elif z is not None or norm_weight is not None:
-        raise ValueError("`z` and `norm_weight`: expected both or neither, got one of them")
-    else:
-        norm, given = (mixed_qkv, mixed_qkv), False  # stand-ins, so that one kernel serves both
+    pair = layout.both_or_neither("`z` and `norm_weight`", z, norm_weight)
+    given = pair is not None
+    norm = pair or (mixed_qkv, mixed_qkv)  # stand-ins, so that one kernel serves both
     tensors = mixed_qkv, a, b, A_log, dt_bias, state, d_cache, k_cache, g_cache, out
     rows = indices, cu_seqlens, ring_start, ring_count
     options: tuple = float(scale), float(norm_eps), gate, given, window, first_slot, half_reads
