@@ -61,7 +61,7 @@ def main() -> None:
             )
             if arguments.only in (None, name)
         ]
-        with display.steps(rounds.count_steps(loads, arguments.repeats)) as tell:
+        with display.steps(rounds.count_steps(loads, arguments.repeats, len(servers))) as tell:
             print(json.dumps(rounds.run([servers], loads, arguments.repeats, tell)))
 
 

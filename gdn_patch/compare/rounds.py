@@ -36,9 +36,9 @@ def _summary(rounds: dict[str, list[Figures]]) -> Report:
     }
 
 
-def count_steps(loads: Sequence[Load], repeats: int) -> int:
-    """How often `run` calls `tell`, for two servers."""
-    return 2 * (1 + len(loads) * (1 + repeats))
+def count_steps(loads: Sequence[Load], repeats: int, servers: int = 2) -> int:
+    """How often `run` calls `tell`."""
+    return servers * (1 + len(loads) * (1 + repeats))
 
 
 def run(
