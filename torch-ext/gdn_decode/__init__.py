@@ -2,6 +2,7 @@
 
 from . import _namespace, aliases, layers, reference  # noqa: F401 (`_namespace` comes first)
 from .decoder import ReplayDecoder
+from .deferred import deferred_step
 from .fold import RingFolder
 from .layout import UnsupportedError
 from .packed import fused_recurrent_gated_delta_rule_packed_decode
@@ -17,6 +18,7 @@ __all__ = [
     "RingFolder",
     "UnsupportedError",
     "decode_step",
+    "deferred_step",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gated_delta_rule_packed_decode",
     "fused_recurrent_gated_delta_rule_replayssm",

@@ -4,6 +4,7 @@ Arithmetic is in fp32, or in float64 when the state is. Inputs are not checked h
 """
 
 # ruff: noqa: F401
+from .deferred.reference import deferred_step
 from .delta_rule.reference import join_halves, split_halves
 from .fold.reference import fold
 from .packed.reference import fused_recurrent_gated_delta_rule_packed_decode

@@ -1,6 +1,6 @@
 """A layer's whole decode step in one launch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
 from typing import Any
@@ -56,13 +56,13 @@ def _separate_kernels(stock: Stock | None, recurrence: Any) -> Callable[..., Non
     return run if conv and recurrence else None
 
 
-def _default_variant(stock: Stock | None) -> Variant:
+def default_variant(stock: Stock | None) -> Variant:
     """Without the norm where the host leaves it to torch.compile."""
     leaves_norm = stock and "conv" in stock.modules and "norm" not in stock.modules
     return WITHOUT_NORM if leaves_norm else WITH_NORM
 
 
-def _cores(variant: Variant, stock: Stock | None) -> dict[str, Any]:
+def cores(variant: Variant, stock: Stock | None) -> dict[str, Any]:
     norm = stock_kernel(stock, "norm", vllm.NORM)
 
     def fused_then_norm(**x: Any) -> None:
@@ -70,29 +70,28 @@ def _cores(variant: Variant, stock: Stock | None) -> dict[str, Any]:
         step.decode_step(**x)
         run_norm(norm, x["out"], z, weight)
 
-    cores: dict[str, Any] = {"fused": step.decode_step}
+    found: dict[str, Any] = {"fused": step.decode_step}
     if stock and (norm or variant is WITHOUT_NORM):
         ours = partial(packed.fused_recurrent_gated_delta_rule_packed_decode, prefetch_state=True)
-        cores |= {
+        found |= {
             "fused+norm": fused_then_norm if variant is WITH_NORM else None,
             "separate": _separate_kernels(stock, ours),
             "stock": _separate_kernels(stock, stock_kernel(stock, "fla", vllm.PACKED)),
             "other": _separate_kernels(stock, stock.other_packed),
         }
-    return {name: core for name, core in cores.items() if core} | {"overhead": lambda **_: None}
+    return {name: core for name, core in found.items() if core}
 
 
-def workload(
-    layer: Layer,
+def between_projections(
+    inputs: Inputs,
     batch: int,
-    stock: Stock | None,
-    *,
-    variant: Variant | None = None,
-    room: int = ROOM,
+    variant: Variant,
+    cores: Mapping[str, Any],
+    room: int,
+    of_a_layer: Callable[[], Arguments],
 ) -> Workload:
-    """Conv, recurrence and norm between a layer's two projections, which run alone as well."""
-    variant = variant or _default_variant(stock)
-    inputs = Inputs(layer, "cuda")
+    """Each core between a layer's two projections, which run alone as well."""
+    layer = inputs.layer
     values = layer.HV * layer.V
     hidden, projected = inputs.normal(2, batch, layer.hidden)
     qkvz = inputs.normal(batch, layer.qkv_width + values)
@@ -103,7 +102,7 @@ def workload(
         shared |= _NO_NORM
     size = batch * layer.state_bytes + 2 * layer.hidden * (layer.qkv_width + 2 * values)
     layers = [
-        arguments(inputs, batch)
+        of_a_layer()
         | shared
         | {
             "into": inputs.normal(qkvz.shape[1], layer.hidden) * layer.hidden**-0.5,
@@ -112,13 +111,26 @@ def workload(
         for _ in range(min(max(4 * room // size, 2), 32))
     ]
 
-    def between_projections(core: Any, into: Tensor, back: Tensor, **x: Any) -> None:
+    def run(core: Any, into: Tensor, back: Tensor, **x: Any) -> None:
         torch.mm(hidden, into.T, out=qkvz)
         core(**x)
         torch.mm(out.view(batch, values), back.T, out=projected)
 
-    cores = {n: partial(between_projections, core) for n, core in _cores(variant, stock).items()}
-    return Workload(over(layers, cores), len(layers))
+    cores = {**cores, "overhead": lambda **_: None}
+    return Workload(over(layers, {name: partial(run, cores[name]) for name in cores}), len(layers))
+
+
+def workload(
+    layer: Layer,
+    batch: int,
+    stock: Stock | None,
+    *,
+    variant: Variant | None = None,
+    room: int = ROOM,
+) -> Workload:
+    variant, inputs = variant or default_variant(stock), Inputs(layer, "cuda")
+    of_a_layer = partial(arguments, inputs, batch)
+    return between_projections(inputs, batch, variant, cores(variant, stock), room, of_a_layer)
 
 
 class Step(DeltaRuleOperation):
@@ -138,7 +150,7 @@ class Step(DeltaRuleOperation):
         return Results(returned, x["state"])
 
     def benchmarks(self, stock: Stock | None) -> list[Benchmark]:
-        return [Benchmark("step", _default_variant(stock), workload)]
+        return [Benchmark("step", default_variant(stock), workload)]
 
     def served(self, variant: Variant, layer: Layer, batch: int, stock: Stock | None) -> Served:
         if not stock or batch <= most_fused_rows(ours_runs(variant, layer, stock), layer.HV):
@@ -147,7 +159,7 @@ class Step(DeltaRuleOperation):
         return Served("separate", recurrence.host_keeps)
 
     def eager_calls(self, stock: Stock | None) -> Runs:
-        x = self.arguments(_default_variant(stock), Layer(), 1, "cuda")
+        x = self.arguments(default_variant(stock), Layer(), 1, "cuda")
         separate = _separate_kernels(stock, stock_kernel(stock, "fla", vllm.PACKED))
         return calls(x, {"ours": step.decode_step, "stock": separate})
 

@@ -77,6 +77,30 @@ def with_entries(state: Tensor, rings: Sequence[Tensor], start: int, count: int)
     return state
 
 
+def _excess(x: Tensor) -> Tensor:
+    magnitude = x.float().abs().sum(-1, keepdim=True)
+    return ((magnitude.view(torch.int32) >> 23 & 0xFF) - 134).clamp_min(-126)
+
+
+def scaled_entry(delta: Tensor, raw_key: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of one token, in the form that rings.py describes."""
+    key_scale = 2.0 ** _excess(raw_key)
+    factor = key_scale * (raw_key.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    delta = delta * factor.repeat_interleave(len(delta) // len(raw_key), dim=0)
+    byte = (excess := _excess(delta))[:, 0] & 0xFF
+    rest = (g.float().abs().clamp_max(128).view(torch.int32) - byte + 128).clamp_min(0) & -256
+    return delta / 2.0**excess, raw_key / key_scale, (rest | byte).view(torch.float32)
+
+
+def conv_step(
+    qkv: Tensor, history: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """(SiLU of the conv, the next history), in `qkv`'s dtype."""
+    window = torch.cat([history.to(qkv.dtype), qkv[..., None]], dim=-1)
+    total = (window * weight.to(qkv.dtype)).sum(-1) + (0 if bias is None else bias)
+    return functional.silu(total), window[..., 1:]
+
+
 def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float, gate: str) -> Tensor:
     z = z.to(x.dtype)
     x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.to(x.dtype)

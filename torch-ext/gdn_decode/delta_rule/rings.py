@@ -13,6 +13,7 @@ An entry has one of two forms, which the sign of its g tells apart:
 import triton
 import triton.language as tl
 
+FASTEST_DECAY = tl.constexpr(-128.0)  # exp gives 0 for it, and sums of such still resolve 1e-4
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # whose bf16 products are wrong
 
 

@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..delta_rule.reference import (
     arithmetic,
+    conv_step,
     gated_norm,
     live_rows,
     prepare_token,
@@ -44,13 +44,10 @@ def decode_step(
     if has_initial_state is not None:
         fresh = has_initial_state[live] == 0
         history[fresh], initial[fresh] = 0, 0
-    window = torch.cat([history.to(dtype), mixed_qkv[live, :, None].to(dtype)], dim=-1)
-    conv_state[slots, :, :kept] = window[..., 1:].to(conv_state.dtype)
-    qkv = (window * conv_weight.to(dtype)).sum(-1) + (0 if conv_bias is None else conv_bias)
+    qkv, history = conv_step(mixed_qkv[live].to(dtype), history, conv_weight, conv_bias)
+    conv_state[slots, :, :kept] = history.to(conv_state.dtype)
 
-    token = prepare_token(
-        functional.silu(qkv), a[live], b[live], A_log, dt_bias, scale, state, True
-    )
+    token = prepare_token(qkv, a[live], b[live], A_log, dt_bias, scale, state, True)
     updated, output, _ = recur(initial, token)
     state[slots] = updated.to(state.dtype)
     if z is not None and norm_weight is not None:

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import layout
 from ..delta_rule.layout import (
     MAX_RING_LENGTH,
+    SCALED_RING_DTYPES,
     check_half_reads,
     check_norm,
     check_packed_row,
@@ -23,8 +23,6 @@ from .kernel import gdn_decode_verify_kernel
 from .schedules import Schedule
 
 MAX_TOKENS = 16  # of a row
-
-_RING_DTYPES = (torch.float16, torch.float32)
 
 
 class _Call(NamedTuple):
@@ -67,7 +65,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     HV, V, K = check_state("state", state, call.first_slot)
     shape = check_packed_row(call.mixed_qkv, call.a, call.b, call.A_log, call.dt_bias, state)
     rings = call.d_cache, call.k_cache, call.g_cache
-    R = check_rings(*rings, state, shape.H, MAX_RING_LENGTH + MAX_TOKENS, _RING_DTYPES)
+    R = check_rings(*rings, state, shape.H, MAX_RING_LENGTH + MAX_TOKENS, SCALED_RING_DTYPES)
     check_window(window, R - window)
     T, N = len(call.mixed_qkv), layout.check_starts(call.cu_seqlens, device)
     layout.check_out(call.out, {"T": T, "HV": HV, "V": V}, device)

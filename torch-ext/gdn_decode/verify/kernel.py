@@ -11,6 +11,7 @@ from ..delta_rule.fold import copy_head, folded, relative
 from ..delta_rule.halves import joined, store_split
 from ..delta_rule.recurrence import await_previous_kernel, gates, is_live
 from ..delta_rule.rings import (
+    FASTEST_DECAY,
     excess,
     load_decays,
     load_entries,
@@ -20,8 +21,6 @@ from ..delta_rule.rings import (
     scaled_weights,
     wide_dot,
 )
-
-_FASTEST_DECAY = tl.constexpr(-128.0)  # exp gives 0 for it, and sums of such still resolve 1e-4
 
 
 @triton.jit
@@ -238,7 +237,7 @@ def gdn_decode_verify_kernel(
         leads = tl.where(head % (HV // H) == 0, True, False)
         key_factors = _append_keys(x, k_ring_ptr, entries, appends & leads, K)
         g, beta = gates(a, b, A_log, dt_bias)
-        g = tl.where(g < _FASTEST_DECAY, _FASTEST_DECAY, g)
+        g = tl.where(g < FASTEST_DECAY, FASTEST_DECAY, g)
         since = tl.cumsum(tl.where(is_k, g, 0.0), 0)
         effects = gram * (beta * factors)[:, None] * factors[None, :]
         effects *= tl.exp(tl.minimum(since[None, :] - since[:, None], 0.0))

@@ -10,24 +10,10 @@ from ..delta_rule.reference import (
     join_halves,
     prepare_token,
     recur,
+    scaled_entry,
     split_halves,
     with_entries,
 )
-
-
-def _excess(x: Tensor) -> Tensor:
-    magnitude = x.float().abs().sum(-1, keepdim=True)
-    return ((magnitude.view(torch.int32) >> 23 & 0xFF) - 134).clamp_min(-126)
-
-
-def _scaled_entry(delta: Tensor, raw_key: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of one token, in the form that delta_rule/rings.py describes."""
-    key_scale = 2.0 ** _excess(raw_key)
-    factor = key_scale * (raw_key.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-    delta = delta * factor.repeat_interleave(len(delta) // len(raw_key), dim=0)
-    byte = (excess := _excess(delta))[:, 0] & 0xFF
-    rest = (g.float().abs().clamp_max(128).view(torch.int32) - byte + 128).clamp_min(0) & -256
-    return delta / 2.0**excess, raw_key / key_scale, (rest | byte).view(torch.float32)
 
 
 @torch.no_grad()
@@ -77,7 +63,7 @@ def verify_tokens(
         running = with_entries(checkpoint.to(dtype), rings, start, count)[None]
         for entry, t in enumerate(range(first, end), start + count):
             running, output, delta = recur(running, Token(*(x[t, None] for x in tokens)))
-            parts = _scaled_entry(delta[0], raw_keys[t], tokens.g[t])
+            parts = scaled_entry(delta[0], raw_keys[t], tokens.g[t])
             for ring, part in zip(rings, parts, strict=True):
                 ring[:, entry % R] = part
             if z is not None and norm_weight is not None:
