@@ -15,7 +15,7 @@ from . import __version__, display, handover
 from .errors import PatchError
 from .hosts import host_named
 from .install import apply as applying
-from .install import locate
+from .install import forecast, locate
 from .install import revert as reverting
 from .install import status as inspecting
 from .measure import ops
@@ -53,6 +53,9 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for scripts
 ModelArgument = Annotated[
     str | None, typer.Argument(help="A Hub id, a model's folder or its config.json.")
 ]
+FlagsArgument = Annotated[
+    list[str] | None, typer.Argument(help="After --: your flags for `vllm serve`.")
+]
 TpOption = Annotated[int, typer.Option(min=1, help="The server's tensor-parallel size.")]
 KernelOption = Annotated[list[Kernel] | None, typer.Option(help="Only this one; repeatable.")]
 HeadsOption = Annotated[
@@ -76,7 +79,7 @@ def apply(
     mode: Annotated[
         Mode,
         typer.Option(
-            help="file appends a block to up to five modules; plugin changes no file of the host."
+            help="file appends a block to up to six modules; plugin changes no file of the host."
         ),
     ] = Mode.file,
     host: HostOption = "vllm",
@@ -84,7 +87,7 @@ def apply(
     half_reads: Annotated[
         bool,
         typer.Option(
-            "--half-reads", help="With vLLM's --use-replayssm: faster, with slightly more rounding."
+            "--half-reads", help="With deferred writes: faster, with slightly more rounding."
         ),
     ] = False,
     dry_run: Annotated[
@@ -117,7 +120,13 @@ def revert(host: HostOption = "vllm", python: PythonOption = None) -> None:
 
 @app.command()
 def status(
-    host: HostOption = "vllm", python: PythonOption = None, as_json: JsonOption = False
+    host: HostOption = "vllm",
+    python: PythonOption = None,
+    as_json: JsonOption = False,
+    model: Annotated[
+        str | None, typer.Argument(help="As for `vllm serve`. Adds each feature, on or off.")
+    ] = None,
+    flags: FlagsArgument = None,
 ) -> None:
     """Say what a server started now would run.
 
@@ -127,10 +136,12 @@ def status(
         environment = locate.servers(host_named(host), python)
     with _plain_errors(inspecting.State.BROKEN):
         found = inspecting.status(environment, os.environ)
+        if model:
+            forecast.add_features(found, environment, [model, *(flags or [])], os.environ)
     if as_json:
-        print(
-            json.dumps({"format": 1, **asdict(found), "state": found.state.name.lower()}, indent=2)
-        )
+        fields: dict[str, Any] = {"format": 1, **asdict(found), "state": found.state.name.lower()}
+        features = {name: verdict._asdict() for name, verdict in fields.pop("features").items()}
+        print(json.dumps(fields | ({"features": features} if model else {}), indent=2))
     else:
         display.status(found, environment.host.title)
     raise typer.Exit(found.state.value)
@@ -196,9 +207,7 @@ def tune(
 @app.command()
 def compare(
     model: Annotated[str, typer.Argument(help="A Hub id or a folder, as for `vllm serve`.")],
-    flags: Annotated[
-        list[str] | None, typer.Argument(help="After --: your flags for `vllm serve`.")
-    ] = None,
+    flags: FlagsArgument = None,
     users: Annotated[str, typer.Option(help="Requests at once.")] = "1,32,128",
     prompts: Annotated[
         Path | None,

@@ -10,6 +10,7 @@ from rich.markup import escape
 from rich.progress import Progress, track
 from rich.table import Column, Table
 
+from . import board
 from .install.apply import Applied
 from .install.changes import Remove
 from .install.status import State, Status
@@ -111,6 +112,10 @@ def status(found: Status, title: str) -> None:
     if found.mode:
         say(f"gdn-decode {found.version}, {found.mode} mode")
     _replacements(found.replaced, found.not_replaced)
+    if found.features:
+        say("It would run with:", "bold")
+    for line, verdict in zip(board.lines(found.features), found.features.values(), strict=True):
+        say(f"  {line}", "yellow" if verdict.warns else "")
     for obstacle in found.obstacles:
         say(f"In the way: {obstacle}", "yellow")
     for note in found.notes:

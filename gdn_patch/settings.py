@@ -2,23 +2,27 @@
 
 from collections.abc import Mapping
 
+DEFERRED_WRITES = "GDN_DECODE_DEFERRED_WRITES"
 DISABLE = "GDN_DECODE_DISABLE"
 HALF_READS = "GDN_DECODE_HALF_READS"
 LEAN_STEP = "GDN_DECODE_LEAN_STEP"
 STRICT = "GDN_DECODE_STRICT"
 
+NO = ("", "0", "false", "no", "off")
+
 # docs/patcher.md has this table.
 EFFECTS = {
     f"{DISABLE}=1": "starts a patched server as stock",
+    f"{DEFERRED_WRITES}=0|1": "turns deferred writes off, or on for any GPU; vLLM's flags win",
     f"{HALF_READS}=0|1": "overrides `apply --half-reads`",
     f"{LEAN_STEP}=0|1": "turns the lean step and all that builds on it off, or on for any GPU",
     "GDN_DECODE_TUNING=FILE": "names the tuning table",  # read by gdn_decode.tuning
-    f"{STRICT}=1": "makes `status` fail if that table is missing or damaged",
+    f"{STRICT}=1": "makes a server refuse to start, and `status` fail, where they would warn",
 }
 
 
 def is_on(environ: Mapping[str, str], variable: str) -> bool:
-    return environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+    return environ.get(variable, "").strip().lower() not in NO
 
 
 def is_off(environ: Mapping[str, str], variable: str) -> bool:

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import __version__, settings
+from . import KERNELS_PACKAGE, __version__, settings
+from .board import BOARD, refuse_if_strict
 from .errors import PatchError
 from .hosts import host_named
 from .install import file_mode, guard, locate, private
@@ -27,8 +28,13 @@ class Patch:
         ]
         self.roles = self.host.attached_modules(compatibility.row)
         self.log = logging.getLogger(self.host.logger_name)
+        BOARD.heading = f"gdn-decode {__version__} in {installed} ({how})"
+        BOARD.refused = compatibility.refused
+        if settings.is_on(os.environ, settings.STRICT):
+            _, unusable = importlib.import_module(f"{KERNELS_PACKAGE}.tuning").load()
+            refuse_if_strict(os.environ, [*compatibility.warnings, *filter(None, [unusable])])
         self.line: str | None = (
-            f"gdn-decode {__version__} in {installed} ({how}) replaced: "
+            f"{BOARD.heading} replaced: "
             + ", ".join(compatibility.accepted)
             + "".join(f"; not {name}: {why}" for name, why in compatibility.refused.items())
         )
@@ -42,7 +48,7 @@ class Patch:
         # A module may load before the workers are forked, or the log is set up.
         *early, last = self.host.patched_roles
         if self.line and (role == last or (role in early and self.log.isEnabledFor(logging.INFO))):
-            wanted_more = self.compatibility.why_no_half_reads
+            wanted_more = self.compatibility.warnings
             self.log.log(logging.WARNING if wanted_more else logging.INFO, "%s", self.line)
             self.line = None
 
@@ -58,6 +64,7 @@ class Patch:
             self.attach(namespace)
         except Exception as error:  # an import of the host must never fail because of us
             self.log.warning("gdn-decode left %s stock: %r", namespace["__name__"], error)
+            refuse_if_strict(os.environ, [f"gdn-decode cannot patch {namespace['__name__']}"])
 
 
 def _disabled(host_name: str) -> bool:
@@ -95,7 +102,7 @@ def _applied_patch(host_name: str, folder: Path) -> Patch | None:
 def start(host_name: str, folder: Path, caller_format: int, namespace: Any = None) -> None:
     """What `apply`'s guard calls: with its module's namespace, or without from the plugin.
 
-    The guard turns any exception into one warning.
+    The guard turns any exception into one warning, or with GDN_DECODE_STRICT into a refusal.
     """
     if caller_format != guard.FORMAT:
         raise PatchError(f"{folder} and the code that calls it come from different versions")

@@ -9,7 +9,7 @@ TOKENS = "fused_sigmoid_gating_delta_rule_update"
 CONV = "causal_conv1d_update"
 NORM = "fused_gdn_gated_rms_norm"
 NORM_AND_QUANT = "_fused_gdn_gated_rms_norm_quant"
-PLANNER = "plan_replayssm_decode"
+REGISTRY = "get_prometheus_registry"
 COPY_FUNCTIONS = "_get_mamba_gpu_state_copy_funcs"
 CONV_TABLES = "compute_causal_conv1d_metadata"
 CONV_TABLE_FIELDS = ("nums_dict", "batch_ptr", "token_chunk_offset_ptr")  # of the metadata
@@ -28,7 +28,7 @@ DECODE = "_forward_core_decode_non_spec"
 CORE = "_forward_core"
 REPLAY_STEP = "_replayssm_decode"
 REARRANGE = "rearrange_mixed_qkv"
-STREAMING_CHECK = "_validate_resumable_request"
+WARM_UP = "compile_or_warm_up_model"
 CHUNK_TABLES = "_build_chunk_metadata"
 GRAPH_SIZES = "_set_cudagraph_sizes"
 MEMORY = "determine_available_memory"
@@ -40,7 +40,8 @@ ALLOCATION = (  # the first calls the others, on each cache group
 )
 
 HYBRID_DEFAULTS = "HybridAttentionMambaModelConfig"
-QWEN3_NEXT = "Qwen3NextForCausalLM"
+QWEN3_NEXT, QWEN3_NEXT_TYPE = "Qwen3NextForCausalLM", "qwen3_next"
+ARGUMENTS = ("EngineArgs", "AsyncEngineArgs")
 CACHE_MANAGERS = ("FullAttentionManager", "MambaManager")
 
 WORKER = "vllm.v1.worker.gpu_worker.Worker"
@@ -92,6 +93,10 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
             "model config": "vllm.config.model",
             "next model": "vllm.model_executor.models.qwen3_next",
             "batch split": "vllm.v1.attention.backends.utils",
+            "block tables": "vllm.v1.worker.gpu.block_table",
+            "arguments": "vllm.engine.arg_utils",
+            "flags": "vllm.entrypoints.common.cli_args",
+            "metrics": "vllm.v1.metrics.prometheus",
         }
     return Row(since, modules, first_slot)
 
@@ -267,76 +272,103 @@ _SLOT_READERS = (
     HostCode("config", "validate_mamba_cached_kernel"),  # bans KV connectors
     HostCode("config", "use_replayssm_trackers"),
 )
+_DEFERRING = (
+    *_SLOT_READERS,
+    HostCode("layer", "qwen_gdn_attention_core"),
+    HostCode("planner", "get_replayssm_align_block_size"),
+    HostCode("scheduler config", "get_scheduler_cls"),
+    HostCode("block tables", "BlockTables"),
+    HostCode("state shapes", STATE_SHAPE),
+    HostCode("state shapes", "gated_delta_net_state_dtype"),
+    HostCode("conv", PREFILL_CONV),  # skips padding, as this one does:
+    padding_of("tokens", TOKENS),
+)
+DEFERRED_WRITES = Replacement(
+    "deferred writes", _DEFERRING, PACKED_DECODE.name, forcible=False, since=(0, 35)
+)
 HALF_READS = Replacement(
-    "half reads",
-    (
-        *_SLOT_READERS,
-        HostCode("planner", PLANNER),
-        HostCode("planner", "get_replayssm_align_block_size"),
-        HostCode("scheduler config", "get_scheduler_cls"),
-        HostCode("frontend", STREAMING_CHECK, "callers"),
-    ),
-    REPLAY_DECODE.name,
-    forcible=False,
-    since=(0, 35),
-    half_reads=True,
+    "half reads", _DEFERRING, PACKED_DECODE.name, forcible=False, since=(0, 35), half_reads=True
+)
+_PAGE_SIZES = (
+    HostCode("state layers", "MambaBase"),
+    HostCode("state layers", "get_mamba_num_speculative_blocks"),
+    HostCode("pages", "update_block_size_for_backend"),
+    HostCode("pages", "_align_hybrid_block_size"),
 )
 SPECULATION = Replacement(
     "speculation with replay",
     (
-        *_SLOT_READERS,
+        *_PAGE_SIZES,
         _CONV_UPDATE,
-        HostCode("layer", "qwen_gdn_attention_core"),
         HostCode("ring counts", "ReplaySSMModelContext"),
         HostCode("ring counts", "get_replayssm_block_copy_tensors"),
-        HostCode("state shapes", STATE_SHAPE),
-        HostCode("state shapes", "gated_delta_net_state_dtype"),
-        HostCode("state layers", "MambaBase"),
-        HostCode("state layers", "get_mamba_num_speculative_blocks"),
         HostCode("step metadata", "build_attn_metadata"),
         HostCode("checkpoints", "MambaPrefillCheckpointBuilder", may_be_absent=True),
         HostCode("config", "max_concurrent_batches"),
-        HostCode("pages", "update_block_size_for_backend"),
-        HostCode("pages", "_align_hybrid_block_size"),
     ),
-    PACKED_DECODE.name,
+    DEFERRED_WRITES.name,
     forcible=False,
     since=(0, 35),
 )
-NEXT_SPECULATION = Replacement(
-    "speculation with replay in Qwen3-Next",
+NEXT_REPLAY = Replacement(
+    "replay in Qwen3-Next",
     (
+        *_PAGE_SIZES,
         HostCode("next model", "get_mamba_state_shape_from_config"),
         HostCode("next model", "get_mamba_state_dtype_from_config"),
         HostCode("model defaults", HYBRID_DEFAULTS),
         HostCode("model config", "supports_replayssm"),
         HostCode("config", "try_verify_and_update_config"),
     ),
-    SPECULATION.name,
+    DEFERRED_WRITES.name,
+    forcible=False,
+    since=(0, 35),
+)
+_ARGUMENTS = tuple(HostCode("arguments", name) for name in ARGUMENTS)
+# Relies also on no process but a worker reading `use_replayssm`, which a test checks.
+BY_DEFAULT = Replacement(
+    "deferred writes by default",
+    (*_ARGUMENTS, *_PAGE_SIZES, HostCode("worker", "load_model"), HostCode("worker", MEMORY)),
+    DEFERRED_WRITES.name,
+    forcible=False,
+    since=(0, 35),
+)
+REPORT = Replacement(
+    "start-up block",
+    (HostCode("layer", "__init__"), HostCode("layer", BACKEND_CHOICE), HostCode("worker", WARM_UP)),
+    PACKED_DECODE.name,
+    forcible=False,
+    since=(0, 35),
+)
+METRICS = Replacement(
+    "metrics",
+    (HostCode("arguments", "from_cli_args"), HostCode("metrics", REGISTRY)),
+    REPORT.name,
     forcible=False,
     since=(0, 35),
 )
 
+AITER = Obstacle(
+    "VLLM_ROCM_USE_AITER",
+    "(?i)1|true",
+    "VLLM_ROCM_USE_AITER is on: on ROCm, vLLM 0.21 and newer can then decode with "
+    "AITER's kernels instead. Measure both ways.",
+    since=(0, 20),
+)
 _OBSTACLES = (
     Obstacle(
         "VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE",
         r"\s*0\s*",
         "VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE=0 turns off the path that is replaced. Unset it.",
     ),
-    Obstacle(
-        "VLLM_ROCM_USE_AITER",
-        "(?i)1|true",
-        "VLLM_ROCM_USE_AITER is on: on ROCm, vLLM 0.21 and newer can then decode with "
-        "AITER's kernels instead. Measure both ways.",
-        since=(0, 20),
-    ),
+    AITER,
 )
 
 _CUDA_SPECULATION = Obstacle(
     "VLLM_GDN_DECODE_KERNEL",
     r"(?i)\s*(cuda)?\s*",
     "For Qwen3.5, purely speculative steps run vLLM's own CUDA kernel, not ours, unless "
-    "you pass --use-replayssm (vLLM 0.35) or set VLLM_GDN_DECODE_KERNEL=triton.",
+    "deferred writes are on (vLLM 0.35) or you set VLLM_GDN_DECODE_KERNEL=triton.",
 )
 
 VLLM = Host(
@@ -345,12 +377,13 @@ VLLM = Host(
     rows=_ROWS,
     replacements=(
         *(PACKED_DECODE, STATE_PREFETCH, FUSED_STEP, FUSED_NORM),
-        *(MIXED_BATCHES, QKV_IN_PLACE, REPLAY_DECODE, HALF_READS),
+        *(MIXED_BATCHES, QKV_IN_PLACE, REPLAY_DECODE),
         *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION),
-        *(SPECULATION, NEXT_SPECULATION),
+        *(DEFERRED_WRITES, HALF_READS, SPECULATION, NEXT_REPLAY, BY_DEFAULT),
+        *(REPORT, METRICS),
     ),
     patched_roles=("fla", "layer"),
-    guard_roles=("frontend", "model defaults", "cache"),
+    guard_roles=("arguments", "frontend", "model defaults", "cache"),
     plugins=Plugins("vllm.general_plugins", "VLLM_PLUGINS"),
     invariance_switch="VLLM_BATCH_INVARIANT",
     state_dtype=StateDtype(config_read_for="(?i)qwen(3_5|4_?exp)"),

@@ -23,6 +23,7 @@ class Compatibility:
     accepted: dict[str, str]  # replacement -> on what grounds
     refused: dict[str, str]  # replacement -> why not
     code: str  # one hash of all the host's code that --force can vouch for
+    switched_off: frozenset[str] = frozenset()
 
     def require_any(self) -> None:
         if not self.accepted:
@@ -41,10 +42,19 @@ class Compatibility:
         off = {
             r.name: f"{r.switch} is 0"
             for r in self.installed.host.replacements
-            if r.switch and r.name in self.accepted and settings.is_off(environ, r.switch)
+            if r.switch and settings.is_off(environ, r.switch)
+            if r.name in self.accepted or r.name in self.refused
         }
         accepted = {name: why for name, why in self.accepted.items() if name not in off}
-        return replace(self, accepted=accepted, refused=self.refused | off)
+        return replace(
+            self, accepted=accepted, refused=self.refused | off, switched_off=frozenset(off)
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the version check refused, unless the user has turned it off anyway."""
+        refused = (name for name in self.refused if name not in self.switched_off)
+        return [f"{name} stays stock: {self.refused[name]}" for name in refused]
 
     @property
     def why_no_half_reads(self) -> str | None:

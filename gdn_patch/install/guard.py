@@ -3,6 +3,7 @@
 They live outside that package, so that the host starts as stock when the package does not load.
 """
 
+from .. import settings
 from ..hosts.table import Host
 
 FORMAT = 1
@@ -11,7 +12,7 @@ _TEMPLATE = """\
 try:
     __import__("{package}").start({arguments})
 except Exception as _gdn_error:
-    _gdn_log = __import__("logging").getLogger("{logger}")
+{strict}    _gdn_log = __import__("logging").getLogger("{logger}")
     if not hasattr(_gdn_log, "gdn_warned"):
         _gdn_log.gdn_warned = True
         _gdn_log.warning(
@@ -19,13 +20,20 @@ except Exception as _gdn_error:
             "Run gdn-decode's `apply` again, or its `revert`. Cause: %s", _gdn_error
         )
 """
+_STRICT = f"""\
+    _gdn_strict = __import__("os").environ.get("{settings.STRICT}", "")
+    if _gdn_strict.strip().lower() not in {settings.NO}:
+        raise RuntimeError(f"{settings.STRICT} refuses this start: {{_gdn_error}}") from _gdn_error
+"""
 
 
-def code(host: Host, *, with_namespace: bool) -> str:
+def code(host: Host, *, with_namespace: bool, strict: bool = True) -> str:
+    """Without `strict`, as release 0.1.0 wrote it."""
     arguments = f"{FORMAT}, globals()" if with_namespace else f"{FORMAT}"
     return _TEMPLATE.format(
         package=host.private_package,
         arguments=arguments,
         logger=host.logger_name,
         title=host.title,
+        strict=_STRICT * strict,
     )

@@ -17,11 +17,12 @@ def _paths(host: Host, site: Path) -> tuple[Path, Path]:
     return site / f"{name}.py", site / f"{name}-{guard.FORMAT}.dist-info"
 
 
-def _contents(host: Host, site: Path) -> tuple[bytes, dict[str, bytes]]:
+def _contents(host: Host, site: Path, strict: bool = True) -> tuple[bytes, dict[str, bytes]]:
     module, info = _paths(host, site)
+    body = guard.code(host, with_namespace=False, strict=strict)
     source = (
         '"""Written by gdn-decode\'s `apply --mode plugin`; `revert` removes it."""\n\n\n'
-        f"def register():\n{textwrap.indent(guard.code(host, with_namespace=False), '    ')}"
+        f"def register():\n{textwrap.indent(body, '    ')}"
     )
     texts = {
         "METADATA": f"Metadata-Version: 2.1\nName: {module.stem}\nVersion: {guard.FORMAT}\n",
@@ -44,6 +45,15 @@ def plan(host: Host, site: Path, like: Path) -> list[Change]:
         planned += [Write(draft / name, content, like) for name, content in files.items()]
         planned.append(Move(info, draft))
     return planned
+
+
+def is_whole(host: Host, site: Path) -> bool:
+    """As this release writes it, or an earlier one."""
+    module, info = _paths(host, site)
+    return any(
+        changes.holds(module, source) and all(changes.holds(info / n, files[n]) for n in files)
+        for source, files in (_contents(host, site, strict) for strict in (True, False))
+    )
 
 
 def may_load(host: Host, environ: Mapping[str, str]) -> bool:

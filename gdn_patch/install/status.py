@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import settings
+from ..board import Verdict
 from ..errors import PatchError
 from ..hosts.table import Row
 from ..hosts.vllm import VLLM
@@ -40,6 +41,7 @@ class Status:
     not_replaced: dict[str, str] = field(default_factory=dict)  # name -> why
     obstacles: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    features: dict[str, Verdict] = field(default_factory=dict)  # for a model
 
 
 def status(environment: Environment, environ: Mapping[str, str]) -> Status:
@@ -62,7 +64,7 @@ def status(environment: Environment, environ: Mapping[str, str]) -> Status:
         found.notes.append(f"{str(error).rstrip('.')}. {advice}")
         return found
     if row:
-        found.obstacles = obstacles(environment, row, found.mode, environ)
+        found.obstacles += obstacles(environment, row, found.mode, environ)
         found.state = State.BLOCKED if found.obstacles else State.PATCHED
     found.notes += figures.notes(installed, environ)
     found.notes += detours(installed, row, environ) if row else []
@@ -101,7 +103,7 @@ def _inspect(installed: Installed, found: Status, environ: Mapping[str, str]) ->
         )
         return None
     file_mode.require_blocks(installed, applied)
-    if applied.mode == "plugin" and plugin_mode.plan(host, site, like=folder):
+    if applied.mode == "plugin" and not plugin_mode.is_whole(host, site):
         raise PatchError("The plugin's files were removed or changed")
 
     half_reads = settings.half_reads(environ, applied.half_reads)
@@ -115,9 +117,10 @@ def _inspect(installed: Installed, found: Status, environ: Mapping[str, str]) ->
         {name: why for name, why in listed.items() if f'"{name}"' in its_tables}
         for listed in (compatibility.accepted, compatibility.refused)
     )
+    found.obstacles += if_strict(environ, compatibility.warnings)
     found.notes += _remarks(installed, folder, applied)
     if half_reads and host.has_half_reads and not compatibility.why_no_half_reads:
-        found.notes.append("Half reads change rounding. They run only with --use-replayssm.")
+        found.notes.append("Half reads change rounding. They run only with deferred writes.")
     return compatibility.row
 
 
@@ -167,8 +170,13 @@ def obstacles(
     if triton and release_of(triton) < (3, 6):
         found.append(f"Triton {triton} is too old: the kernels need 3.6 or newer.")
     if settings.is_on(environ, settings.STRICT) and (warning := figures.table_warning(environ)):
-        found.append(f"{settings.STRICT} is set, and {warning}")
+        found += if_strict(environ, [warning])
     return found
+
+
+def if_strict(environ: Mapping[str, str], warnings: list[str]) -> list[str]:
+    strict = settings.is_on(environ, settings.STRICT)
+    return [f"{settings.STRICT} is set, and {warning}" for warning in warnings if strict]
 
 
 def detours(installed: Installed, row: Row, environ: Mapping[str, str]) -> list[str]:

@@ -8,6 +8,7 @@ import functools
 import logging
 from typing import Any
 
+from ..board import BOARD
 from ..hosts.table import Host, Replacement
 from .rebind import Function
 
@@ -18,12 +19,25 @@ _failed: set[str] = set()
 
 @functools.cache
 def say_once(host: Host, text: str, level: int = logging.INFO) -> None:
+    if level >= logging.WARNING:
+        BOARD.warnings.append(f"gdn-decode {text}")
+    elif BOARD.gathering:
+        level = logging.DEBUG
     logging.getLogger(host.logger_name).log(level, "gdn-decode %s", text)
+
+
+def withdraw(host: Host, replacement: Replacement, why: str, level: int = logging.INFO) -> None:
+    """For a replacement that holds back by itself. With a warning, it counts as a fallback."""
+    say_once(host, f"runs without {replacement.name}: {why}", level)
+    BOARD.withdraw(replacement.name, why)
+    if level >= logging.WARNING:
+        BOARD.count_fallback(replacement.name)
 
 
 def turn_off(host: Host, replacement: Replacement, why: str, level: int) -> None:
     turned_off.add(replacement.name)
     say_once(host, f"leaves {replacement.name} to {host.title} from now on: {why}", level)
+    BOARD.withdraw(replacement.name, why)
 
 
 def or_stock(host: Host, replacement: Replacement, ours: Function, stock: Function) -> Function:
@@ -41,6 +55,7 @@ def or_stock(host: Host, replacement: Replacement, ours: Function, stock: Functi
             if name not in _declined:
                 _declined.add(name)
                 say_once(host, f"leaves some {name} to {host.title}: {error}", logging.WARNING)
+                BOARD.count_fallback(name)
         except Exception as error:
             result = NotImplemented
             # One cause, such as a broken compiler, tends to strike every kernel in turn.
@@ -48,6 +63,7 @@ def or_stock(host: Host, replacement: Replacement, ours: Function, stock: Functi
             _failed.add(name)
             why = f"{type(error).__name__}: {error}. Its `check` and `tune` may tell why"
             turn_off(host, replacement, why, level)
+            BOARD.count_fallback(name)
         return stock(*arguments, **named) if result is NotImplemented else result
 
     return call
@@ -57,3 +73,4 @@ def forget() -> None:
     for names in (turned_off, _declined, _failed):
         names.clear()
     say_once.cache_clear()
+    BOARD.clear()

@@ -9,7 +9,7 @@ from typing import Any
 from triton.runtime import KernelInterface
 
 from ..hosts.table import Host, Replacement
-from .fallback import say_once
+from .fallback import withdraw
 from .rebind import home_of, stock_of
 
 
@@ -37,7 +37,6 @@ def changed(host: Host, replacement: Replacement, relied_on: Mapping[str, Any]) 
     for name, bound in relied_on.items():
         function = getattr(bound, "__func__", bound)
         if type(function) is not FunctionType or not _is_hosts_own(host, name, function):
-            text = f"runs without {replacement.name}, because other code has replaced {name}"
-            say_once(host, text, logging.WARNING)
+            withdraw(host, replacement, f"other code has replaced {name}", logging.WARNING)
             return True
     return False

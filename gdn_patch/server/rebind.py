@@ -79,7 +79,9 @@ def method(namespace: dict[str, Any], owner: type, name: str, wrap: Wrap) -> Non
 
 
 def _as_before(member: Any, change: Wrap) -> Any:
-    return classmethod(change(member.__func__)) if type(member) is classmethod else change(member)
+    if type(member) in (classmethod, staticmethod):
+        return type(member)(change(member.__func__))
+    return change(member)
 
 
 def on_instance(instance: Any, name: str, wrap: Wrap) -> None:
@@ -136,5 +138,5 @@ def restore_all() -> None:
         namespace[name] = stock_of(function)
     for owner in [c for namespace in _namespaces() for c in namespace.pop(_CLASSES, ())]:
         for name, member in list(vars(owner).items()):
-            if type(member) in (FunctionType, classmethod):
+            if type(member) in (FunctionType, classmethod, staticmethod):
                 setattr(owner, name, _as_before(member, stock_of))

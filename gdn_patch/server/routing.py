@@ -17,8 +17,10 @@ from .rebind import Function
 
 if TYPE_CHECKING:
     import gdn_decode as kernels
+    from gdn_decode.schedule import Gpu as Gpu
 else:
     kernels = importlib.import_module(KERNELS_PACKAGE)
+    Gpu = kernels.schedule.Gpu
 
 Arguments = Mapping[str, Any]  # a call's, by name
 
@@ -38,11 +40,17 @@ def wants_invariance(host: Host) -> bool:
 
 @functools.cache
 def ours_runs(
-    host: Host, variant: "kernels.schedule.Variant[Any, Any]", shape: Hashable, device: torch.device
+    host: Host,
+    variant: "kernels.schedule.Variant[Any, Any]",
+    shape: Hashable,
+    device: torch.device | Gpu,
 ) -> "kernels.tuning.Ranges[bool]":
-    if device.type != "cuda" and not kernels.launch.INTERPRETED:
+    if isinstance(device, Gpu):
+        gpu = device
+    elif device.type == "cuda" or kernels.launch.INTERPRETED:
+        gpu = kernels.launch.gpu_of(device)
+    else:
         return kernels.tuning.always(variant.replaces_untuned)
-    gpu = kernels.launch.gpu_of(device)
     if not gpu.interpreted:
         what = f"{shape} on the {gpu.name}"
         if origin := variant.origin(shape, gpu):

@@ -1,11 +1,13 @@
 """vLLM with all of its dependencies (9 GB, kept in uv's cache), as a container build has it."""
 
+import json
 import re
 import shutil
 import sys
 
 import pytest
 
+from gdn_patch import __version__
 from gdn_patch.hosts.vllm import VLLM
 from support.envs import ROOT, Env, run, serve, snapshot
 
@@ -29,27 +31,40 @@ def real(tmp_path_factory):
     shutil.rmtree(env.folder)
 
 
-def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env):
+def check_the_front_end(found):
+    unsaid, no, yes, offloading, refused = found["forecasts"]
+    answers = [answer["features"]["deferred writes"] for answer in (unsaid, no, yes, offloading)]
+    assert [state for state, *_ in answers] == ["undecided", "off", "on", "off"]
+    assert "KV connectors" in answers[3][1] and "--replayssm-buffer-len" in refused["error"]
+    assert found["wishes"] == [["unsaid", "False"], ["no", "False"], ["yes", "True"]]
+    labels = rf'feature="lean step",reason="a \"reason\"",state="off",version="{__version__}"'
+    assert found["metrics"] == [
+        f"gdn_decode_info{{{labels}}} 1.0",
+        "gdn_decode_fallbacks_total 2.0",
+    ]
+
+
+def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env, tmp_path):
     twin = make_env(None, "twin")  # hard-linked to the same files in uv's cache
     install_vllm(twin, "--no-deps")
     before, top_level = snapshot(real.package), sorted(real.site.glob("[!_]*"))
     stock = make_env().serve()  # the same layer and kernel, without the import of all of vLLM
     assert not stock["ours"]
-    # Each start takes half a minute, so the first also tries what half reads refuse.
-    for mode, *options in (("file", "--half-reads"), ("plugin",)):
-        real.cli("apply", "--mode", mode, *options)
+    text_config = {"model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(text_config | {"dtype": "bfloat16"}))
+    # Each start takes half a minute, so the first also tries the front end.
+    for mode, model in (("file", tmp_path), ("plugin", None)):
+        real.cli("apply", "--mode", mode)
         assert snapshot(twin.package) == before
-        served = serve(real.python, VLLM.rows[-1], "cache", *(["streaming"] if options else []))
+        served = serve(real.python, VLLM.rows[-1], "cache", model=model)
         assert served["ours"] and served["backend"]
         assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
-        line, partial_hits = served["log"]
+        line, partial_hits = sorted(served["log"], key=lambda text: " replaced: " not in text)
         assert "matches prefixes within a block" in partial_hits and all(served["cache"]["left"])
         assert all(counts["skipped"] > 20 for counts in served["cache"]["counts"])
         assert f"({mode} mode) replaced: packed decode" in line
-        if options:
-            refused, *others = served["streaming"]
-            assert re.match("VLLMValidationError.*GDN_DECODE_HALF_READS=0", refused)
-            assert others == ["served"] * 3
+        if model:
+            check_the_front_end(served["front end"])
     real.cli("revert")
     assert snapshot(real.package) == before and sorted(real.site.glob("[!_]*")) == top_level
     assert not real.private.exists()

@@ -5,14 +5,14 @@ import re
 import pytest
 
 from support import engines
-from support.engines import HALF, NGRAM, REPLAY, UNCACHED, as_close_as
+from support.engines import BROKEN, HALF, NGRAM, REPLAY, UNCACHED, UNCOMPILED, as_close_as, unasked
 
 pytestmark = engines.MARKS
 
 SCENARIOS = [
     *("small_and_large_batches", "arrivals", "across_blocks", "hits_on_a_snapshot"),
     *("prompts_among_decodes", "hits_on_a_prompts_checkpoint", "long_prompts_in_chunks"),
-    *("one_token_chunks", "preemption", "aborts", "blocks_of_a_request"),
+    *("one_token_chunks", "preemption", "aborts", "streaming_input", "blocks_of_a_request"),
 ]
 CONTROLS = ["hits_on_a_snapshot_without_the_fold", "one_token_chunks_without_the_fold"]
 
@@ -22,10 +22,10 @@ def mtp(drafts=3):
 
 
 STOCK, EAGER = {"GDN_DECODE_DISABLE": "1"}, {"enforce_eager": True}
-UNCOMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+ANY_GPU = {"GDN_DECODE_DEFERRED_WRITES": "1"}
 # name -> (LLM's options, environment)
 OURS = {
-    "mtp": (mtp() | REPLAY, {"VLLM_GPU_SYNC_CHECK": "error"}),
+    "mtp": (mtp() | unasked(3), {"VLLM_GPU_SYNC_CHECK": "error"} | ANY_GPU),
     "mtp, half reads": (mtp() | REPLAY, HALF),
     "7 drafts, uncached": (
         mtp(7) | REPLAY | UNCACHED | {"num_gpu_blocks_override": 60},
@@ -33,7 +33,7 @@ OURS = {
     ),
     "ngram, synchronous": (NGRAM | REPLAY | {"async_scheduling": False}, {}),
     "ngram, half reads, no lean step": (NGRAM | REPLAY, HALF | {"GDN_DECODE_LEAN_STEP": "0"}),
-    "next": (NGRAM | REPLAY | UNCOMPILED, {}),
+    "next": (NGRAM | unasked() | UNCOMPILED, ANY_GPU),
     "next, eager": (NGRAM | REPLAY | EAGER, {}),
 }
 OTHERS = {
@@ -53,7 +53,7 @@ def reports(tmp_path_factory):
         name: engines.Job(
             *(models["next" in name], options, variables),
             SCENARIOS + CONTROLS * (name == "mtp"),
-            broken=name == "broken compiler",
+            BROKEN * (name == "broken compiler"),
         )
         for name, (options, variables) in (OURS | OTHERS).items()
     }
@@ -80,7 +80,7 @@ def test_ours_ran_and_nothing_of_it_compiled_while_serving(reports, name):
     assert "gdn_decode_verify" in kernels and ("prefill_scan" in kernels) != ("no lean" in name)
     assert not re.search("post_conv_mtp|gdn_decode_tokens|fused_sigmoid_gating", kernels)
     assert not re.findall("WARNING.*gdn-decode.*", report["log"])
-    assert ("runs with half reads" in report["log"]) == ("half reads" in name)
+    assert bool(re.search("half reads  +on", report["log"])) == ("half reads" in name)
     # In eager mode vLLM warms nothing up, so there the prefill compiles at its first step.
     assert not report["speculation_compiled" if "eager" in name else "compiled_while_serving"]
 
@@ -109,4 +109,6 @@ def test_a_request_holds_one_slot_in_each_cache_group(reports):
 def test_if_our_kernels_cannot_run_stocks_refusal_stands(reports):
     report = reports.found["broken compiler"]
     assert "scenarios" not in report
-    assert re.search("does not support speculative decoding yet.*ptxas failed", report["log"])
+    assert re.search(
+        "does not support --use-replayssm with speculative.*ptxas failed", report["log"]
+    )

@@ -1,7 +1,7 @@
 """Speculation on vLLM's real metadata, conv and trackers. tests/engine has the real engine."""
 
 import dataclasses
-import importlib
+import os
 import sys
 import weakref
 from types import ModuleType
@@ -14,92 +14,44 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import gdn_decode
 from gdn_decode import reference
 from gdn_decode.tuning import always
 from gdn_patch.hosts import vllm
 from gdn_patch.measure.accuracy import in_float64
-from gdn_patch.server import fallback, rebind
+from gdn_patch.server import rebind
 from gdn_patch.server.seam import Loaded
-from gdn_patch.server.vllm import boundaries, lean, speculation, trackers
-from support import interpreter, stubs
+from gdn_patch.server.vllm import boundaries, folds, lean, qwen3_next
+from support import stub_worker
 from support.envs import edit
-from support.numerics import DEVICE, FP32, Inputs, Layer, slots
+from support.numerics import DEVICE, slots
+from support.stub_worker import BLOCK, ROW, WINDOW, module
 
 pytestmark = pytest.mark.download
 
-LAYER, ROW = Layer(1, 1, 16, 16, dtype=FP32), vllm.VLLM.rows[-1]
-DRAFTS, WINDOW, BLOCK = 2, 4, 8
+DRAFTS = 2
 
 
-def module(role):
-    return importlib.import_module(ROW.modules[role])
-
-
-def config(method="mtp", model_type="qwen3_5_text", backend="triton"):
-    return Bag(
-        num_speculative_tokens=DRAFTS,
-        speculative_config=Bag(method=method, enable_adaptive_verification=False),
-        model_config=Bag(dtype=FP32, hf_text_config=Bag(model_type=model_type)),
-        cache_config=Bag(use_replayssm=True, replayssm_buffer_len=WINDOW),
-        mamba_config=Bag(backend=backend, enable_stochastic_rounding=False),
-        parallel_config=Bag(prefill_context_parallel_size=1),
-        device_config=Bag(device=torch.device(DEVICE)),
-        compilation_config=Bag(static_forward_context={}),
-    )
-
-
-class Host:
+class Host(stub_worker.Worker):
     """Two requests in slots 1 and 2, whose snapshots go to 3 and 4."""
 
     def __init__(self):
-        self.namespace = namespace = vars(module("layer"))
-        self.layer_class = rebind.class_with(namespace, vllm.DECODE)
-        namespace["get_forward_context"] = lambda: self.context
-        namespace.update(MambaBackendEnum=Bag(TRITON="triton"), GDN_MAX_BUFFER_LEN=32)
-        namespace["MambaStateShapeCalculator"] = module("state shapes").MambaStateShapeCalculator
-        self.layer_class.get_state_dtype = stubs.as_vllms("get_state_dtype", lambda _: [FP32] * 5)
-        module("state shapes").is_conv_state_dim_first = lambda: False
-        module("state shapes").divide = int.__floordiv__
+        super().__init__()
         module("conv").current_platform = Bag(is_arch_support_pdl=bool)
         module("metadata").async_tensor_h2d = lambda x, device: x.to(device)
         module("metadata").compute_causal_conv1d_metadata = lambda *_, **__: [None] * 3
-        members = {"prepare_attn": lambda *_: self.context.attn_metadata, "preprocess_state": print}
-        self.state_class = type("State", (), members)
-        module("model state").MambaHybridModelState = self.state_class
-        self.loaded = Loaded(vllm.VLLM, ROW, [], namespace)
         lean.attach(self.loaded)
-        self.inputs = Inputs(LAYER, DEVICE)
-        self.x = self.inputs.with_conv(1, 4, 4)
 
-    def stock_init(self, layer, config):
-        x = self.x
-        vars(layer).update(
-            **{"prefix": "0", "A_log": x["A_log"], "dt_bias": x["dt_bias"], "num_spec": DRAFTS},
-            **{"head_k_dim": 16, "head_v_dim": 16, "num_k_heads": 1, "num_v_heads": 1},
-            **{"tp_size": 1, "conv_kernel_size": 4, "activation": "silu", "use_replayssm": True},
-            **{"enable_packed_recurrent_decode": True, "gdn_prefill_backend": "triton"},
-            **{"replayssm_buffer_len": WINDOW, "_plans_replayssm_decode": True},
-            **{name: getattr(config, name) for name in ("model_config", "cache_config")},
-            vllm_config=config,
-            chunk_gated_delta_rule=Bag(),
-            conv1d=Bag(weight=x["conv_weight"][:, None], bias=None),
-        )
-        config.compilation_config.static_forward_context["0"] = layer
-        if why := layer._replayssm_unsupported_reason(config, 1.0):
-            raise ValueError(why)
-
-    def build(self, config):
-        self.layer = layer = object.__new__(self.layer_class)
-        speculation.layer_init(self.loaded, self.stock_init)(layer, config)
+    def build(self, wish):
+        os.environ["GDN_DECODE_DEFERRED_WRITES"] = "1"
+        assert self.load(stub_worker.config(wish, DRAFTS)) == (True, True)
+        layer = self.layer
         # Slots are not zeroed, and their trackers are the last user's.
         shapes = layer.get_state_shape()
         layer.kv_cache = [torch.full((5, *s), torch.nan, device=DEVICE) for s in shapes]
         layer._replayssm_ring_start, layer._replayssm_prev_num_accepted = slots(*[3] * 10).view(
             2, 5
         )
-        self.table, self.state = slots(3, 1, 4, 2).view(2, 2), self.state_class()
-        self.state.vllm_config = config
+        self.table = slots(3, 1, 4, 2).view(2, 2)
         self.state._is_prefilling_gpu = torch.zeros(2, dtype=torch.bool, device=DEVICE)
         groups = [([layer], Bag(block_size=BLOCK), self.table)]
         self.trackers = module("ring counts").ReplaySSMModelContext.create(groups, 2, True)
@@ -162,19 +114,13 @@ class Host:
 
 @pytest.fixture
 def host(env, monkeypatch):
-    monkeypatch.syspath_prepend(env.site)
-    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
     monkeypatch.setattr(lean, "ours_runs", lambda *_: always(True))
-    monkeypatch.setattr(stubs, "ONLY_READ", stubs.ONLY_READ[:-1])  # with the real shapes
-    monkeypatch.setattr(*interpreter.typed_splat())
-    stubs.install()
-    with stubs.own_modules("vllm", "transformers"):
+    with stub_worker.among_stubs(env, monkeypatch):
         yield Host()
-    fallback.forget()
 
 
 def test_rejections_folds_resumed_prompts_and_snapshots_are_right(host):
-    host.build(config())
+    host.build("unsaid")
     assert host.layer.kv_cache[2].shape[2] == WINDOW + DRAFTS + 1
     for rows in [
         (3, 2),
@@ -188,27 +134,17 @@ def test_rejections_folds_resumed_prompts_and_snapshots_are_right(host):
         host.step(*rows)
     snapshots = host.layer.kv_cache[1][3:].double()
     torch.testing.assert_close(snapshots, host.exact["state"][3:], rtol=0, atol=1e-4)
-    (folder,) = map(weakref.ref, vars(host.layer.kv_cache[1])[trackers._FOLDERS].values())
+    (folder,) = map(weakref.ref, vars(host.layer.kv_cache[1])[folds.FOLDERS].values())
     host.layer.kv_cache = []  # as after vLLM has measured its memory
     assert folder() is None
 
 
-def test_we_refuse_where_we_cannot_serve_and_never_fall_back(host, monkeypatch):
-    host.build(config())
+def test_vllms_kernels_never_take_over(host):
+    host.build("yes")
     rebind.restore_all()
     host.context = Bag(attn_metadata={"0": Bag(num_decodes=1)})
     with pytest.raises(RuntimeError, match="cannot read gdn-decode's rings"):
         host.layer._forward_core(*[None] * 4)
-
-    monkeypatch.setattr(gdn_decode, "verify_tokens", mock.Mock(side_effect=OSError("no compiler")))
-    for changes, said in [
-        ({"method": "draft_model"}, "decoding yet, and .* only the methods mtp and ngram"),
-        ({"model_type": "qwen3_next"}, "decoding yet, and .* model type qwen3_next"),
-        ({"backend": "flashinfer"}, "^requires --mamba-backend triton"),
-        ({}, "decoding yet, and .*no compiler"),
-    ]:
-        with pytest.raises(ValueError, match=said):
-            host.build(config(**changes))
 
 
 @given(st.integers(1, 15), st.integers(1, 3), st.sampled_from([16, 64, 192]))
@@ -229,23 +165,21 @@ def test_a_step_counts_as_mid_block_only_if_no_rejections_could_move_or_snapshot
     assert not boundaries.is_mid_block(batch, config, 4096)
 
 
-def test_qwen3_next_passes_the_configs_check_only_with_both_flags_until_unpatch():
+def test_qwen3_next_passes_the_configs_check_only_with_the_flag_until_unpatch():
     defaults = ModuleType("vllm_defaults")
     owner = type("Defaults", (), {"verify_and_update_config": classmethod(lambda *_: None)})
     setattr(defaults, vllm.HYBRID_DEFAULTS, owner)
 
-    def admitted(architecture=vllm.QWEN3_NEXT, drafts=3, replay=True):
+    def admitted(architecture=vllm.QWEN3_NEXT, replay=True):
         info = dataclasses.make_dataclass("Info", ["supports_replayssm"], frozen=True)(False)
         model, cache = Bag(architecture=architecture, _model_info=info), Bag(use_replayssm=replay)
-        config = Bag(model_config=model, cache_config=cache, num_speculative_tokens=drafts)
+        config = Bag(model_config=model, cache_config=cache)
         owner.verify_and_update_config(config)
         return model._model_info.supports_replayssm
 
     with mock.patch.dict(sys.modules, vllm_defaults=defaults):
-        speculation.admit_qwen3_next(Loaded(vllm.VLLM, ROW, [], vars(defaults)))
-        assert admitted() and not (
-            admitted("Other") or admitted(drafts=0) or admitted(replay=False)
-        )
+        qwen3_next.attach(Loaded(vllm.VLLM, ROW, [], vars(defaults)))
+        assert admitted() and not (admitted("Other") or admitted(replay=False))
         rebind.restore_all()
     assert not admitted()
 
@@ -262,5 +196,8 @@ def test_qwen3_next_passes_the_configs_check_only_with_both_flags_until_unpatch(
 def test_no_force_puts_it_beside_other_code(env, role, old, new):
     edit(vllm.VLLM.source_path(env.package, ROW.modules[role]), old, new)
     env.cli("apply", "--force")
-    expected = {vllm.NEXT_SPECULATION.name, *[vllm.SPECULATION.name] * (role != "next model")}
-    assert env.status()["not_replaced"].keys() == expected
+    refused = env.status()["not_replaced"]
+    assert "lean step" not in refused and (vllm.SPECULATION.name in refused) == (
+        role != "next model"
+    )
+    assert (vllm.NEXT_REPLAY.name in refused) == (role != "ring counts")

@@ -39,17 +39,21 @@ def start(monkeypatch, caplog):
             assert config.compilation_config.cudagraph_capture_sizes == stock
             return for_cache
 
-        config = define("config", vllm.GRAPH_SIZES, settle)(stock_sizes=stock)
+        config = define("config", vllm.GRAPH_SIZES, settle)(
+            stock_sizes=stock, num_speculative_tokens=0
+        )
         worker = define("worker", vllm.MEMORY, measure)(vllm_config=config, device=None)
+        layer = SimpleNamespace(**{vllm.DECODE: None}, vllm_config=config)
+        layer.get_state_shape, layer.get_state_dtype = lambda: [(1 << 19,)], lambda: [torch.float32]
         parts = {
             "compilation": dict.fromkeys((*graphs._SIZE_SETTINGS, *graphs._DECODE_SETTINGS))
             | {"cudagraph_mode": SimpleNamespace(mixed_mode=lambda: True)}
-            | {"static_forward_context": {"0": SimpleNamespace(**{vllm.DECODE: None})}},
+            | {"static_forward_context": {"0": layer}},
             "parallel": {"worker_cls": "auto", "distributed_executor_backend": "uni"}
-            | {"nnodes": 1, "data_parallel_size": 1},
-            "scheduler": {"max_num_batched_tokens": 8192},
+            | {"nnodes": 1, "data_parallel_size": 1, "data_parallel_size_local": 1},
+            "scheduler": {"max_num_batched_tokens": 8192, "max_num_seqs": 256},
             "cache": dict.fromkeys(("kv_cache_memory_bytes", "num_gpu_blocks_override"))
-            | {"enable_extensible_kv_cache": False},
+            | {"enable_extensible_kv_cache": False, "cache_dtype": "auto"},
             "model": {"hf_text_config": SimpleNamespace(linear_num_value_heads=32)}
             | {"max_model_len": 4096, "dtype": torch.bfloat16, "get_head_size": lambda: 256}
             | {"get_num_kv_heads": lambda _: 4, "get_num_layers_by_block_type": lambda *_: 8},
@@ -111,7 +115,8 @@ def test_a_users_choice_a_larger_default_and_other_set_ups_stay(start, caplog, c
     [
         ({"gains": False}, "no figures"),
         ({"for_cache": 3 * GIB}, "to spare"),
-        ({"model__max_model_len": 1_300_000}, "to spare"),
+        ({"model__max_model_len": 1_550_000}, "to spare"),
+        ({"scheduler__max_num_seqs": 3000}, "to spare"),
         ({"cache__kv_cache_memory_bytes": 50 * GIB, "free": 52 * GIB}, "to spare"),
         ({"model__get_head_size": lambda: 1 / 0}, "ZeroDivisionError"),
     ],

@@ -1,6 +1,7 @@
 """Drives a real vLLM engine step by step: engine_scenarios.py JOB_JSON RESULT_FILE"""
 
 import json
+import logging
 import random
 import sys
 from importlib.util import find_spec
@@ -14,7 +15,7 @@ import vllm
 import gdn_decode
 import gdn_patch
 from benchmarks import baselines
-from gdn_patch.server.vllm import boundaries, drafts, half_reads, lean, trackers
+from gdn_patch.server.vllm import boundaries, drafts, folds, lean, switching, trackers
 
 VOCABULARY = 256
 
@@ -36,7 +37,9 @@ class Driver:
         options = vllm.SamplingParams(
             temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, logprobs=0, **more
         )
-        self.engine.add_request(name, {"prompt_token_ids": prompt}, options)
+        ranked = self.engine.vllm_config.scheduler_config.policy == "priority"
+        priority = int(name[-1]) if ranked else 0
+        self.engine.add_request(name, {"prompt_token_ids": prompt}, options, priority=priority)
         return name
 
     def run(self, steps=10_000):
@@ -147,9 +150,38 @@ def aborts(driver):
     driver.run()
 
 
-def one_token_chunks_without_the_flush(driver):
-    with mock.patch.object(half_reads._PromptRows, "update"):
-        one_token_chunks(driver)
+def streaming_input(driver):
+    """Sessions take further input in mid-cycle. Below the output processor, which joins them."""
+    engine, core = driver.engine, driver.engine.engine_core
+    texts = {f"{driver.random.random()}": [] for _ in range(6)}
+    options = vllm.SamplingParams(
+        temperature=0, max_tokens=12, ignore_eos=True, detokenize=False, logprobs=0
+    )
+    for turn, lengths in enumerate([(20,) * 6, (1, 2, 9) * 2, (9, 1, 2) * 2]):
+        for name, length in zip(texts, lengths, strict=True):
+            prompt = {"prompt_token_ids": (more := driver.prompt(length))}
+            inputs = name, prompt, options, ("generate",)
+            texts[name] = texts[name][:-1] + more  # vLLM drops the last token that it sampled
+            driver.outputs[name, turn] = {"prompt": texts[name][:], "tokens": [], "logprobs": []}
+            core.add_request(engine.input_processor.process_inputs(*inputs, resumable=True))
+        for _ in range(20):
+            for output in core.get_output().outputs:
+                found = driver.outputs[output.request_id, turn]
+                found["tokens"] += output.new_token_ids
+                found["logprobs"] += [float(row[0]) for row in output.new_logprobs.logprobs]
+                texts[output.request_id] += output.new_token_ids
+    core.abort_requests(list(texts))
+    for _ in range(3):
+        core.get_output()
+    return sum(len(found["tokens"]) == 12 for found in driver.outputs.values())
+
+
+def without_any_fold(scenario):
+    def run(driver):
+        with mock.patch.object(folds, "fold"):
+            return scenario(driver)
+
+    return run
 
 
 def hits_on_a_snapshot(driver):
@@ -230,9 +262,10 @@ def one_token_chunks_without_the_fold(driver):
         one_token_chunks(driver)
 
 
-def compiled_variants(names=("packed", "step", "tokens", "replay", "prefill", "verify", "fold")):
+def compiled_variants(
+    names=("packed", "step", "tokens", "replay", "prefill", "verify", "fold", "deferred"),
+):
     kernels = [kernel for name in names for kernel in getattr(gdn_decode, name).launcher.kernels]
-    kernels += [half_reads.gdn_flush_prompt_rows_kernel]
     return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
 
 
@@ -241,28 +274,32 @@ def main(job, result):
         exec(baselines.NO_KERNEL, {})  # which spoils any step that is left to it
         job["scenarios"].remove("stock_takes_every_other_step")
     gdn_patch.patch()
-    if job["broken"]:
-        gdn_decode.launch.Launcher.compile = mock.Mock(side_effect=RuntimeError("ptxas failed"))
-    try_kernels, tried = half_reads._try_kernels, []
-    half_reads._try_kernels = lambda x: (
-        try_kernels(x),
-        tried.append(compiled_variants(["replay"])),
+    exec(job["setup"], {"mock": mock, "gdn_decode": gdn_decode, **vars(gdn_patch.server.vllm)})
+    try_kernels, tried, said = switching._try_kernels, [], []
+    switching._try_kernels = lambda *x: (
+        try_kernels(*x),
+        tried.append(compiled_variants(["deferred"])),
     )
+    log = logging.getLogger("vllm.gdn_decode")
+    log.setLevel(logging.DEBUG)
+    log.addFilter(lambda record: said.append(record.getMessage()) or True)
     driver = Driver(job["model"], job["options"])
     at_start, report = compiled_variants(), {"scenarios": {}}
     speculation_at_start = compiled_variants(["verify", "fold"])
     report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config
+    report["said"], report["replay"] = said, driver.engine.vllm_config.cache_config.use_replayssm
     report["asynchronous"] = driver.engine.vllm_config.scheduler_config.async_scheduling
     report["full_graphs"] = compilation.cudagraph_mode.has_full_cudagraphs()
     report["largest_graph"] = compilation.max_prefill_cudagraph_capture_tokens
-    report["compiled_after_the_trial"] = tried and compiled_variants(["replay"]) - tried[0]
+    report["compiled_after_the_trial"] = tried and compiled_variants(["deferred"]) - tried[0]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         arrivals(driver)
     report["kernels"] = sorted({event.name for event in profile.events()})
     for name in job["scenarios"]:
         driver.outputs = {}
-        count = globals()[name](driver)
+        scenario = globals()[name.removesuffix("_unfolded")]
+        count = (without_any_fold(scenario) if name.endswith("_unfolded") else scenario)(driver)
         report["scenarios"][name] = {"count": count, "requests": list(driver.outputs.values())}
         report["compiled_while_serving"] = compiled_variants() - at_start
         report["speculation_compiled"] = (

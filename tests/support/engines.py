@@ -28,6 +28,7 @@ NGRAM = {
         **{"prompt_lookup_min": 1, "prompt_lookup_max": 2},
     }
 }
+UNCOMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 HALF = {"GDN_DECODE_HALF_READS": "1", "VLLM_GPU_SYNC_CHECK": "error"}
 SMALL = {
     **{"max_model_len": 512, "max_num_seqs": 24, "max_num_batched_tokens": 1024},
@@ -35,6 +36,17 @@ SMALL = {
     **{"num_gpu_blocks_override": 100, "skip_tokenizer_init": True},
     "gdn_prefill_backend": "triton",
 }
+
+
+BROKEN = "gdn_decode.launch.Launcher.compile = mock.Mock(side_effect=OSError('ptxas failed'))"
+
+
+def unasked(layers_in_a_block=2):
+    """The same 100 blocks, without the override that keeps deferred writes from being default."""
+    return {
+        "num_gpu_blocks_override": None,
+        "kv_cache_memory_bytes": 100 * layers_in_a_block * 192 * 2048,
+    }
 
 
 def make_model(folder, qwen3_next=False, embeddings=0.5):
@@ -86,11 +98,11 @@ class Job(NamedTuple):
     options: dict  # of `LLM`
     variables: dict
     scenarios: list
-    broken: bool = False  # our kernels do not compile
+    setup: str = ""  # code that runs first, among the modules of gdn_patch.server.vllm
 
     def run(self, result):
         job = {"model": str(self.model), "options": SMALL | self.options}
-        job |= {"scenarios": self.scenarios, "broken": self.broken}
+        job |= {"scenarios": self.scenarios, "setup": self.setup}
         done = subprocess.run(
             [sys.executable, ROOT / "tests/support/engine_scenarios.py", json.dumps(job), result],
             env=os.environ

@@ -193,9 +193,11 @@ def fork_server():
     return subprocess.Popen(command, env=neutral_environ() | NO_GPU, **pipes)
 
 
-def serve(python, row, *actions):
+def serve(python, row, *actions, model=None):
     """`Env.serve` for a full vLLM: in a spawned child of its own Python, and with no stubs."""
-    job = json.dumps({"modules": dict(row.modules), "actions": actions})
+    job = json.dumps(
+        {"modules": dict(row.modules), "actions": actions, "model": model and str(model)}
+    )
     return read_report(run(python, "-c", SPAWN, job, cwd=ROOT / "tests/support", **NO_GPU).output)
 
 

@@ -3,9 +3,8 @@
 import contextlib
 import sys
 from importlib.machinery import ModuleSpec
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 
-import torch
 import triton
 
 
@@ -78,31 +77,6 @@ def as_vllms(name, function):
         names := {"__name__": "vllm.x", "run": function},
     )
     return names[name]
-
-
-def vllm_config(**changes):
-    """One under which half reads run. A key is PART__FIELD."""
-    parts = {
-        "model": {
-            **{"dtype": torch.bfloat16, "is_diffusion": False},
-            "hf_text_config": SimpleNamespace(linear_key_head_dim=128),
-        },
-        "cache": {
-            **{"use_replayssm": True, "enable_prefix_caching": True},
-            **{"mamba_ssm_cache_dtype": "float32", "mamba_cache_dtype": "auto"},
-        },
-        "scheduler": {"policy": "fcfs", "scheduler_cls": None},
-        "parallel": {
-            **{"nnodes": 1, "distributed_executor_backend": "mp"},
-            "data_parallel_master_ip": "127.0.0.1",
-            "worker_cls": "vllm.v1.worker.gpu_worker.Worker",
-        },
-    }
-    for key, value in changes.items():
-        part, field = key.split("__")
-        parts[part][field] = value
-    configs = {f"{part}_config": SimpleNamespace(**fields) for part, fields in parts.items()}
-    return SimpleNamespace(**configs, is_mm_encoder_only=False, use_replayssm_trackers=False)
 
 
 @contextlib.contextmanager

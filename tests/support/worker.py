@@ -6,6 +6,7 @@ import json
 import logging
 import sys
 from functools import partial
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import cache_audit
@@ -20,6 +21,10 @@ REPLAY = "fused_recurrent_gated_delta_rule_replayssm"
 DECODE = "_forward_core_decode_non_spec"
 H, HV, K, V = 1, 2, 16, 16
 D = 2 * H * K + HV * V
+FLAGS = (
+    *("", "--no-use-replayssm", "--use-replayssm", "--kv-offloading-size 1"),
+    "--use-replayssm --replayssm-buffer-len 64",
+)
 
 
 def record_launches():
@@ -131,23 +136,30 @@ def run(module, actions):
     return torch.cat([t.flatten().float() for t in (*results, *cache)]).tolist()
 
 
-def ask_for_streaming_input():
-    """Of an engine with half reads, then of three without."""
-    from vllm.v1.engine.async_llm import AsyncLLM
+def front_end(model, private="_gdn_decode_vllm.gdn_patch.server"):
+    """Each forecast for these flags, each wish as `LLM` passes it, and what a scrape gets."""
+    from prometheus_client import generate_latest
 
-    for changes in (
-        {},
-        {"model__hf_text_config": SimpleNamespace()},
-        {"cache__use_replayssm": False},
-        {"cache__mamba_ssm_cache_dtype": "auto"},
-    ):
-        config = stubs.vllm_config(**changes)
-        engine = SimpleNamespace(vllm_config=config, model_config=config.model_config)
-        try:
-            AsyncLLM._validate_resumable_request(engine)
-            yield "served"
-        except Exception as error:
-            yield f"{type(error).__name__}: {error}"
+    forecast, wishes, metrics = (
+        importlib.import_module(f"{private}.vllm.{name}")
+        for name in ("forecast", "wishes", "metrics")
+    )
+    found = {"forecasts": []}
+    for flags in FLAGS:
+        forecast.main(result := f"{model}/result.json", model, *flags.split())
+        found["forecasts"].append(json.loads(Path(result).read_text()))
+    from vllm.engine.arg_utils import EngineArgs
+
+    said = [{}, {"use_replayssm": False}, {"use_replayssm": True}]
+    configs = [EngineArgs(model, **named).create_engine_config() for named in said]
+    found["wishes"] = [[wishes.of(c), repr(c.cache_config.use_replayssm)] for c in configs]
+
+    importlib.import_module("vllm.v1.engine.async_llm")
+    from vllm.v1.metrics.prometheus import get_prometheus_registry
+
+    metrics.publish({"lean step": metrics.Verdict("off", 'a "reason"')}, 2)
+    scraped = generate_latest([get_prometheus_registry() for _ in range(2)][1]).decode()
+    return found | {"metrics": [line for line in scraped.splitlines() if line.startswith("gdn_")]}
 
 
 def main(job):
@@ -189,8 +201,8 @@ def main(job):
         "backend": "gdn_patch" in backend.packed.__module__,
         "imported": [name for name in ("typer", "kernels") if name in sys.modules],
     }
-    if "streaming" in actions:
-        report["streaming"] = list(ask_for_streaming_input())
+    if model := job.get("model"):
+        report["front end"] = front_end(model)
     if "cache" in actions:
         report["cache"] = cache_audit.audit_many()
     print(json.dumps(report))

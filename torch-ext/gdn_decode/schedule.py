@@ -110,6 +110,13 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
                 return entry.hosts[host].ours_runs
         return always(self.replaces_untuned or gpu.interpreted)
 
+    def was_timed(self, shape: ShapeT, gpu: Gpu) -> bool:
+        """On this very GPU: by the user for this shape, or by us for one like it."""
+        key = self.key(shape, gpu)
+        ours = (other for other in tuning.shipped() if other.kernel == self.name)
+        alike = any(other.gpu == key.gpu and key.distance(other) < math.inf for other in ours)
+        return alike or key in tuning.users() or gpu.interpreted
+
     def origin(self, shape: ShapeT, gpu: Gpu) -> str | None:
         """Where the schedules come from, if they were timed for this very GPU and shape."""
         key = self.key(shape, gpu).main

@@ -57,9 +57,8 @@ def workload(layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM)
         return x | {"split": reference.split_halves(x["state"]) if halved else None}
 
     def ours(split: Tensor, *, half_reads: bool = False, **x: Any) -> None:
-        deferred.deferred_step(
-            **x | ({"state": split} if half_reads else {}), half_reads=half_reads
-        )
+        x["state"] = split if half_reads else x["state"]
+        deferred.deferred_step(**x, half_reads=half_reads)
 
     def without_rings(core: Callable[..., Any], split: Tensor, **x: Any) -> None:
         core(**plain(x))
@@ -69,7 +68,11 @@ def workload(layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM)
     plain_cores.pop("fused+norm", None)
     cores |= {name: partial(without_rings, core) for name, core in plain_cores.items()}
     found = step.between_projections(inputs, batch, variant, cores, room, of_a_layer)
-    return found._replace(before_round=partial(ages.add_, 1), cycle=RING_LENGTH - 1)
+
+    def grow_older() -> None:
+        ages.add_(1)
+
+    return found._replace(before_round=grow_older, cycle=RING_LENGTH - 1)
 
 
 class Deferred(DeltaRuleOperation):

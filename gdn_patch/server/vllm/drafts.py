@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...hosts import vllm
-from ..routing import kernels, wants_invariance
+from ..routing import kernels
 from ..seam import Loaded
 from . import norm
 from .layer import core_arguments
@@ -51,8 +51,7 @@ def _split_of(metadata: Any, most_tokens: int) -> _Split:
 class Core:
     def __init__(self, loaded: Loaded, half_reads: bool):
         self.namespace, self.row = loaded.namespace, loaded.row
-        self.half_reads, self.may_norm = half_reads, vllm.FUSED_NORM.name in loaded.accepted
-        self.with_norm: bool | None = None  # known once the model is loaded
+        self.half_reads, self.norm = half_reads, norm.Choice(loaded)
 
     def run(
         self, layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor
@@ -63,16 +62,13 @@ class Core:
         if metadata is not None and metadata.num_decodes:
             raise RuntimeError(
                 "vLLM planned a decode step without speculation, whose kernel cannot read "
-                "gdn-decode's rings. Start the server without --use-replayssm."
+                "gdn-decode's rings. Start the server with --no-use-replayssm."
             )
         if metadata is None or metadata.spec_sequence_masks is None:
             return usual(layer, *batch)
         split = _split_of(metadata, layer.num_spec + 1)
         if not split.prompts:
-            if self.with_norm is None:
-                why_not = norm.why_not(layer, self.row, self.may_norm)
-                self.with_norm = not (why_not or wants_invariance(vllm.VLLM))
-            normed = self.with_norm and not norm.in_piecewise_graph(context)
+            normed = self.norm.is_ours(layer, context)
             self._verify(layer, split, *batch, normed=normed)
             return norm.skip_next(layer) if normed else None
 

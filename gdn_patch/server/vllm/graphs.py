@@ -5,6 +5,7 @@ choice. A worker takes them out again unless its GPU gains from them and has the
 """
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -13,12 +14,16 @@ from typing import Any
 import torch
 
 from ... import settings
+from ...board import BOARD, UNDECIDED, Verdict
 from ...hosts import vllm
 from ...hosts.table import Row
 from .. import rebind
 from ..fallback import or_stock, say_once
 from ..rebind import Function
+from ..routing import Gpu
 from ..seam import Loaded
+from . import workers
+from .layer import layers_in
 
 # A step is padded to the next one. Matrix products go by tiles of about 128 rows anyway.
 SIZES = (8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, *range(512, 2049, 128))
@@ -32,6 +37,8 @@ _DECODE_SETTINGS = (
     "max_decode_cudagraph_capture_tokens",
 )
 _STOCK = "_gdn_decode_stock_sizes"  # on the compilation config, which is pickled for the workers
+_WHY_NOT = "_gdn_decode_why_no_graphs"  # likewise; None if sizes were added
+_NO_FIGURES = "there are no figures for this GPU"
 
 SPARE_BYTES = 4 << 30  # for all graphs, ours and vLLM's, and for a step's scratch memory
 COST_BYTES = 1 << 30  # of ours
@@ -43,39 +50,49 @@ def _swap(compilation: Any, sizes: dict[str, Any]) -> dict[str, Any]:
     return before
 
 
-def _add_sizes(config: Any) -> None:
-    compilation, parallel = config.compilation_config, config.parallel_config
+def _add_sizes(config: Any) -> str | None:
+    """Or give the reason for adding none."""
+    compilation = config.compilation_config
     prefill = compilation.prefill_cudagraph_capture_token_sizes
-    if (
-        not prefill  # eager mode
-        or not compilation.cudagraph_mode.mixed_mode()
-        or not hasattr(config.model_config.hf_text_config, "linear_num_value_heads")
-        # The workers must all be ours, and able to agree.
-        or parallel.worker_cls not in ("auto", vllm.WORKER)
-        or parallel.distributed_executor_backend not in ("uni", "mp")
-        or max(parallel.nnodes, parallel.data_parallel_size) > 1
-    ):
-        return
+    if not prefill or not compilation.cudagraph_mode.mixed_mode():
+        return "vLLM captures no graphs for prompts"
+    if not hasattr(config.model_config.hf_text_config, "linear_num_value_heads"):
+        return "the model is of another kind"
+    if not workers.are_all_ours(config) or config.parallel_config.data_parallel_size > 1:
+        return "they need one node, vLLM's own workers and no data parallelism"
     most = config.scheduler_config.max_num_batched_tokens
-    if added := [size for size in SIZES if prefill[-1] < size <= most]:
-        every = sorted({*compilation.cudagraph_capture_sizes, *added})
-        sizes = every, every[-1], prefill + added, added[-1]
-        vars(compilation)[_STOCK] = _swap(
-            compilation, dict(zip(_SIZE_SETTINGS, sizes, strict=True))
-        )
+    if not (added := [size for size in SIZES if prefill[-1] < size <= most]):
+        return "vLLM's own are as large"
+    every = sorted({*compilation.cudagraph_capture_sizes, *added})
+    sizes = every, every[-1], prefill + added, added[-1]
+    vars(compilation)[_STOCK] = _swap(compilation, dict(zip(_SIZE_SETTINGS, sizes, strict=True)))
+    return None
+
+
+def verdict(layer: Any, gpu: Gpu | None, gains: Callable[[Any, Gpu], bool]) -> Verdict:
+    compilation, switch = layer.vllm_config.compilation_config, settings.LEAN_STEP
+    if why := vars(compilation).get(_WHY_NOT, "the config was made without gdn-decode"):
+        return Verdict("off", why)
+    if gpu is None and not settings.is_on(os.environ, switch):
+        return UNDECIDED
+    if gpu and not gains(layer, gpu):
+        return Verdict("off", _NO_FIGURES, f"on: `tune`, or {switch}=1")
+    most = compilation.max_prefill_cudagraph_capture_tokens
+    return Verdict("on", f"steps of up to {most} tokens run as graphs", "off: set any graph size")
 
 
 def attach(loaded: Loaded) -> None:
     """To a module that vLLM imports just before it settles the sizes."""
-    add_sizes = or_stock(vllm.VLLM, vllm.LARGER_GRAPHS, _add_sizes, lambda _: None)
+    add_sizes = or_stock(vllm.VLLM, vllm.LARGER_GRAPHS, _add_sizes, lambda _: "see above")
 
     def wrap(stock: Function) -> Function:
         def settle(config: Any) -> None:
             names = (*_SIZE_SETTINGS, *_DECODE_SETTINGS)
             untouched = all(getattr(config.compilation_config, name) is None for name in names)
             stock(config)
-            if untouched:
-                add_sizes(config)
+            # A copy of the config settles again, with the sizes that it now has.
+            why = add_sizes(config) if untouched else "you chose the graphs' sizes"
+            vars(config.compilation_config).setdefault(_WHY_NOT, why)
 
         return settle
 
@@ -91,27 +108,13 @@ def _has_fixed_cache(config: Any) -> bool:
 def _spare_bytes(config: Any, for_cache: int, device: torch.device) -> float:
     if _has_fixed_cache(config):
         return torch.cuda.mem_get_info(device)[0] - for_cache
-    # The cache may shrink, but must hold a request of the greatest length.
-    model, parallel = config.model_config, config.parallel_config
-    layers = model.get_num_layers_by_block_type(parallel, "attention") + 1  # one for drafts
-    token = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * model.dtype.itemsize
-    return for_cache - 1.1 * model.max_model_len * layers * token
-
-
-def _all_workers(agree: bool) -> bool:
-    """They capture together, so they need the same sizes."""
-    world = importlib.import_module("vllm.distributed").get_world_group()
-    votes = torch.tensor([int(agree)])
-    if world.world_size > 1:
-        torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MIN, world.cpu_group)
-    return bool(votes)
+    return for_cache - workers.least_cache_bytes(layers_in(config)[0])  # the cache may shrink
 
 
 def _why_not(gains: Callable[..., bool], worker: Any, for_cache: int) -> str | None:
     config = worker.vllm_config
-    layers = config.compilation_config.static_forward_context.values()
-    if not all(gains(layer, worker.device) for layer in layers if hasattr(layer, vllm.DECODE)):
-        return f"there are no figures for this GPU. {settings.LEAN_STEP}=1 turns them on"
+    if not all(gains(layer, worker.device) for layer in layers_in(config)):
+        return f"{_NO_FIGURES}. {settings.LEAN_STEP}=1 turns them on"
     if _spare_bytes(config, for_cache, worker.device) < SPARE_BYTES:
         return f"they need {SPARE_BYTES >> 30} GiB of memory to spare"
     return None
@@ -131,8 +134,10 @@ def watch_memory(row: Row, gains: Callable[[Any, torch.device], bool]) -> None:
             larger = _swap(compilation, vars(compilation).pop(_STOCK))
             for_cache, most = stock(worker), compilation.max_prefill_cudagraph_capture_tokens
             why = why_not(worker, for_cache)
-            if not _all_workers(not why):
-                say_once(vllm.VLLM, f"adds no prefill graphs: {why or 'another worker cannot'}")
+            if not workers.all_agree(not why, "world"):  # they capture together
+                why = why or "another worker cannot"
+                say_once(vllm.VLLM, f"adds no prefill graphs: {why}")
+                BOARD.withdraw(vllm.LARGER_GRAPHS.name, why)
                 return for_cache
             _swap(compilation, larger)
             say_once(

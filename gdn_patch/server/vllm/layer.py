@@ -10,7 +10,25 @@ from torch import Tensor
 from ...hosts import vllm
 from ...hosts.table import Row
 from .. import rebind
+from ..routing import kernels
 from ..seam import Loaded
+
+DECODES_TAKEN = "_gdn_decode_decodes_taken"  # on a step's metadata, if its decode rows are padding
+
+
+def layers_in(config: Any) -> list[Any]:
+    layers = config.compilation_config.static_forward_context.values()
+    return [layer for layer in layers if hasattr(layer, vllm.DECODE)]
+
+
+def shape_of_layer(layer: Any) -> "kernels.delta_rule.schedule.Shape":
+    H, HV = layer.num_k_heads // layer.tp_size, layer.num_v_heads // layer.tp_size
+    sizes = H, HV, layer.head_k_dim, layer.head_v_dim, layer.get_state_dtype()[1]
+    return kernels.delta_rule.schedule.Shape(*sizes)
+
+
+def channels_first(conv_state: Tensor, namespace: dict[str, Any]) -> Tensor:
+    return conv_state if namespace.get("is_conv_state_dim_first", bool)() else conv_state.mT
 
 
 def methods(layer: Any, *names: str) -> dict[str, Any]:
@@ -23,13 +41,12 @@ def core_arguments(
 ) -> dict[str, Any]:
     """Those of our steps that belong to the layer. vLLM may swap the cache between calls."""
     cache = layer.kv_cache if virtual_engine is None else layer.kv_cache[virtual_engine]
-    channels_first = namespace.get("is_conv_state_dim_first", bool)()
     return {
         "A_log": layer.A_log,
         "dt_bias": layer.dt_bias,
         "scale": layer.head_k_dim**-0.5,
         "state": cache[1],
-        "conv_state": cache[0] if channels_first else cache[0].mT,
+        "conv_state": channels_first(cache[0], namespace),
         "conv_weight": layer.conv1d.weight.squeeze(1),
         "conv_bias": layer.conv1d.bias,
         "first_slot": row.first_slot,

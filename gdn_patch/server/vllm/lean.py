@@ -13,18 +13,19 @@ import torch
 from torch import Tensor
 
 from ... import settings
+from ...board import BOARD, UNDECIDED, UNMEASURED, Verdict
 from ...hosts import vllm
 from .. import plugins, rebind
 from ..fallback import or_stock, say_once
 from ..packed import shape_of
 from ..rebind import Function
-from ..routing import Arguments, kernels, ours_runs, wants_invariance
+from ..routing import Arguments, Gpu, kernels, ours_runs, wants_invariance
 from ..seam import Loaded
 from . import graphs, tables
-from .layer import core_arguments, methods, replace_method
+from .layer import DECODES_TAKEN, core_arguments, methods, replace_method, shape_of_layer
 
 _PLAN = "_gdn_decode_lean"  # on a layer
-_REQUESTED = "_gdn_decode_backend"  # on its prefill operator
+REQUESTED = "_gdn_decode_backend"  # on its prefill operator
 _ROWS = "_gdn_decode_rows"  # on a step's metadata, which the layers of a cache group share
 
 
@@ -67,7 +68,7 @@ def _rows_of(metadata: Any) -> _Rows:
 
 
 def _why_not(layer: Any, forced: bool) -> str | None:
-    requested = vars(layer.chunk_gated_delta_rule).get(_REQUESTED, "auto")
+    requested = vars(layer.chunk_gated_delta_rule).get(REQUESTED, "auto")
     if wants_invariance(vllm.VLLM):
         return "VLLM_BATCH_INVARIANT needs the same kernels in every batch"
     if layer.activation not in ("silu", "swish") or getattr(layer, "beta_scale", 1) != 1:
@@ -91,17 +92,26 @@ def host_is_faster(layer: Any, metadata: Any, HV: int) -> bool:
     )
 
 
-def _ranges(shape: Any, device: torch.device) -> "kernels.tuning.Ranges[bool]":
+def _ranges(shape: Any, device: torch.device | Gpu) -> "kernels.tuning.Ranges[bool]":
     if settings.is_on(os.environ, settings.LEAN_STEP):
         return kernels.tuning.always(True)
     return ours_runs(vllm.VLLM, kernels.prefill.schedules.PREFILL, shape, device)
 
 
-def gains_from_graphs(layer: Any, device: torch.device) -> bool:
+def gains_from_graphs(layer: Any, device: torch.device | Gpu) -> bool:
     """On a slower GPU than those measured, padding a step might cost more than a graph saves."""
-    H, HV = layer.num_k_heads // layer.tp_size, layer.num_v_heads // layer.tp_size
-    sizes = H, HV, layer.head_k_dim, layer.head_v_dim, layer.get_state_dtype()[1]
-    return any(_ranges(kernels.delta_rule.schedule.Shape(*sizes), device).values)
+    return any(_ranges(shape_of_layer(layer), device).values)
+
+
+def verdict(layer: Any, gpu: Gpu | None) -> Verdict:
+    switch = settings.LEAN_STEP
+    if why := _why_not(layer, forced := settings.is_on(os.environ, switch)):
+        return Verdict("off", why)
+    if gpu is None and not forced:
+        return UNDECIDED
+    if gpu and not any(_ranges(shape_of_layer(layer), gpu).values):
+        return Verdict("off", UNMEASURED, f"on: `tune`, or {switch}=1")
+    return Verdict("on", "steps that hold a prompt take four launches a layer", f"off: {switch}=0")
 
 
 class _Core:
@@ -122,7 +132,7 @@ class _Core:
         if metadata is None or not (arguments := self.prompts(layer, metadata, batch)):
             tables.fill_in(metadata)
             return self.stock(layer, mixed_qkv=mixed_qkv, b=b, a=a, core_attn_out=core_attn_out)
-        if metadata.num_decodes:
+        if metadata.num_decodes and DECODES_TAKEN not in vars(metadata):
             self.decodes(layer, metadata, batch, arguments)
         if getattr(layer, "use_replayssm", False) and layer._plans_replayssm_decode:
             # A prompt leaves its ring empty.
@@ -139,7 +149,7 @@ class _Core:
         shape = shape_of(qkv, arguments["state"])
         plan = _Plan(_ranges(shape, qkv.device), shape, qkv.device)
         if not any(plan.ranges.values):
-            return f"it has not measured faster for this GPU. {settings.LEAN_STEP}=1 turns it on"
+            return f"{UNMEASURED}. {settings.LEAN_STEP}=1 turns it on"
         numbers = torch.full((2,), -1, dtype=torch.int32, device=qkv.device)
         padded: dict[str, Any] = {"indices": numbers[:1], "has_initial_state": numbers[:1] > 0}
         kernels.prefill_step(qkv, a, b, out=out, cu_seqlens=numbers + 1, **padded, **arguments)
@@ -158,6 +168,7 @@ class _Core:
             vars(layer)[_PLAN] = plan = self._make_plan(layer, batch)
             if isinstance(plan, str):
                 say_once(vllm.VLLM, f"runs without its lean step: {plan}")
+                BOARD.withdraw(vllm.LEAN_STEP.name, plan)
         count = metadata.num_prefills
         if not (count and isinstance(plan, _Plan) and metadata.spec_sequence_masks is None):
             return None
@@ -208,7 +219,7 @@ def attach(layer: Loaded) -> None:
         def init(operator: Any) -> None:
             stock(operator)
             config = namespace["get_current_vllm_config"]()
-            vars(operator)[_REQUESTED] = namespace[vllm.BACKEND_CHOICE](config)[0]
+            vars(operator)[REQUESTED] = namespace[vllm.BACKEND_CHOICE](config)[0]
             if vllm.LARGER_GRAPHS.name in layer.accepted:
                 graphs.watch_memory(layer.row, gains_from_graphs)
 

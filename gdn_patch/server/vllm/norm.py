@@ -8,6 +8,8 @@ from torch import Tensor
 from ...hosts import vllm
 from ...hosts.table import Row
 from .. import plugins
+from ..routing import wants_invariance
+from ..seam import Loaded
 from .layer import methods
 
 _NORM = "_fused_gdn_gated_rms_norm"  # the layer's attribute
@@ -50,6 +52,24 @@ def skip_next(layer: Any) -> None:
 def in_piecewise_graph(context: Any) -> bool:
     """There the core runs afresh at each replay, but the norm comes from the graph."""
     return context.cudagraph_runtime_mode.name == "PIECEWISE"
+
+
+class Choice:
+    """For a core that serves every batch size. It is made once the model is loaded."""
+
+    def __init__(self, loaded: Loaded):
+        self.row, self.covered = loaded.row, vllm.FUSED_NORM.name in loaded.accepted
+        self.layers: dict[str, bool] = {}
+
+    def is_ours(self, layer: Any, context: Any) -> bool:
+        if layer.prefix not in self.layers:
+            hindered = why_not(layer, self.row, self.covered) or wants_invariance(vllm.VLLM)
+            self.layers[layer.prefix] = not hindered
+        return self.layers[layer.prefix] and not in_piecewise_graph(context)
+
+
+def arguments_for_a_trial(layer: Any, out: Tensor) -> dict[str, Any]:
+    return {"z": out.clone(), "norm_weight": layer.norm.weight}
 
 
 def arguments(layer: Any, qkv: Tensor, out: Tensor) -> dict[str, Any]:

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...board import BOARD, UNDECIDED, UNMEASURED, Verdict
 from ...hosts import vllm
 from ...hosts.table import Row
 from .. import plugins
 from ..fallback import or_stock, say_once
 from ..packed import shape_of
 from ..rebind import Function
-from ..routing import kernels, ours_runs, wants_invariance
+from ..routing import Gpu, kernels, ours_runs, wants_invariance
 from ..seam import Loaded
 from . import norm
-from .layer import core_arguments, replace_method
+from .layer import core_arguments, replace_method, shape_of_layer
 
 _PLAN = "_gdn_decode_step"
 
@@ -43,6 +44,30 @@ def _step(
     kernels.decode_step(qkv, a, b, out=out, indices=indices, workspace=plan.workspace, **arguments)
 
 
+def _why_not(layer: Any) -> str | None:
+    if wants_invariance(vllm.VLLM):
+        return "VLLM_BATCH_INVARIANT needs the same kernels at every batch size"
+    if layer.activation not in ("silu", "swish"):
+        return f"the conv's activation is {layer.activation}"
+    return None
+
+
+def verdict(layer: Any, gpu: Gpu | None) -> Verdict:
+    if layer.vllm_config.num_speculative_tokens:
+        return Verdict("off", "it is for steps without drafts")
+    if not layer.enable_packed_recurrent_decode:
+        return Verdict("off", "it builds on packed decode")
+    if why := _why_not(layer):
+        return Verdict("off", why)
+    if gpu is None:
+        return UNDECIDED
+    schedules, shape = kernels.step.schedules, shape_of_layer(layer)
+    for variant in (schedules.WITH_NORM, schedules.WITHOUT_NORM):
+        if schedules.most_fused_rows(ours_runs(vllm.VLLM, variant, shape, gpu), shape.HV):
+            return Verdict("on", "a small batch takes one launch a layer")
+    return Verdict("off", UNMEASURED, "on: `tune`")
+
+
 def _make_plan(
     layer: Any,
     row: Row,
@@ -55,10 +80,8 @@ def _make_plan(
     shape = shape_of(batch.mixed_qkv, arguments["state"])
     if getattr(layer, "use_replayssm", False):
         return "--use-replayssm has its own recurrence"
-    if wants_invariance(vllm.VLLM):
-        return "VLLM_BATCH_INVARIANT needs the same kernels at every batch size"
-    if layer.activation not in ("silu", "swish"):
-        return f"the conv's activation is {layer.activation}"
+    if why := _why_not(layer):
+        return why
     why_no_norm = norm.why_not(layer, row, may_norm)
     schedules = kernels.step.schedules
     variant = schedules.WITHOUT_NORM if why_no_norm else schedules.WITH_NORM
@@ -101,6 +124,7 @@ def fused(namespace: dict[str, Any], row: Row, may_norm: bool, stock: Function) 
             vars(self)[_PLAN] = made = _make_plan(self, row, may_norm, arguments, batch, indices)
             if isinstance(made, str):
                 say_once(vllm.VLLM, f"keeps conv, recurrence and norm separate: {made}")
+                BOARD.withdraw(vllm.FUSED_STEP.name, made)
         elif (
             isinstance(plan, _Plan)
             and count <= len(plan.workspace)

@@ -11,7 +11,7 @@ from .. import fallback, plugins
 from ..rebind import Function
 from ..routing import Arguments, Batch, kernels, ours_runs, route
 from ..seam import Loaded
-from .layer import methods, replace_function, replace_method
+from .layer import methods, replace_function, replace_method, shape_of_layer
 
 _IN_PLACE = "_gdn_decode_qkv_in_place"  # on a layer
 
@@ -28,9 +28,7 @@ def _describe(call: Arguments) -> Batch:
 
 
 def _ours_takes_all_tokens(layer: Any, device: torch.device) -> bool:
-    H, HV = layer.num_k_heads // layer.tp_size, layer.num_v_heads // layer.tp_size
-    K, V, state_dtype = layer.head_k_dim, layer.head_v_dim, layer.get_state_dtype()[1]
-    shape = kernels.delta_rule.schedule.Shape(H, HV, K, V, state_dtype)
+    shape = shape_of_layer(layer)
     variants = kernels.tokens.schedules.SEVERAL.group
     return all(all(ours_runs(vllm.VLLM, variant, shape, device).values) for variant in variants)
 

@@ -16,25 +16,19 @@ from ...hosts import vllm
 from ...hosts.table import Row
 from .. import rebind
 from ..rebind import Function
-from ..routing import kernels
-from . import boundaries, drafts
+from . import boundaries, drafts, folds
+from .layer import layers_in
 
-_FOLDERS = "_gdn_decode_folders"  # on a layer's pool of states, so that they die with it
 _LAYERS = "_gdn_decode_layers"  # on an engine's model state
 _MARKED = "_gdn_decode_marked_prompts"  # likewise
 
 
 def _our_layers(config: Any) -> list[Any]:
-    layers = config.compilation_config.static_forward_context.values()
-    return [layer for layer in layers if drafts.CORE in vars(layer)]
+    return [layer for layer in layers_in(config) if drafts.CORE in vars(layer)]
 
 
 def _fold(layers: Sequence[Any], *rows: torch.Tensor) -> None:
-    folders, names = vars(layers[0].kv_cache[1]).setdefault(_FOLDERS, {}), tuple(map(id, layers))
-    if names not in folders:
-        pools = [[tensor.detach() for tensor in layer.kv_cache[1:]] for layer in layers]
-        folders[names] = kernels.RingFolder(pools)
-    folders[names].fold(*rows, half_reads=vars(layers[0])[drafts.CORE].half_reads)
+    folds.fold(layers, *rows, half_reads=vars(layers[0])[drafts.CORE].half_reads)
 
 
 def _fold_resumed_prompts(layers: Sequence[Any], every: dict[str, Any]) -> None:
@@ -106,23 +100,7 @@ def _with_room_for_drafts(stock: Function) -> Function:
     return state_shape
 
 
-def _shapes_of_layers(stock: Function) -> Function:
-    def shapes(model: type, vllm_config: Any) -> Any:
-        layers = _our_layers(vllm_config)
-        return layers[0].get_state_shape() if layers else stock(model, vllm_config)
-
-    return shapes
-
-
-def _dtypes_of_layers(stock: Function) -> Function:
-    def dtypes(model: type, vllm_config: Any) -> Any:
-        layers = _our_layers(vllm_config)
-        return layers[0].get_state_dtype() if layers else stock(model, vllm_config)
-
-    return dtypes
-
-
-def install(row: Row, *, qwen3_next: bool) -> None:
+def install(row: Row) -> None:
     """In a worker, while the model is built."""
 
     def module(role: str) -> Any:
@@ -137,7 +115,3 @@ def install(row: Row, *, qwen3_next: bool) -> None:
     rebind.for_good(copies, vllm.COPY_FUNCTIONS, _copying_rings)
     shapes = module("state shapes").MambaStateShapeCalculator
     rebind.for_good(shapes, vllm.STATE_SHAPE, _with_room_for_drafts)
-    if qwen3_next:  # which leaves the rings out of a page's size
-        model = getattr(module("next model"), vllm.QWEN3_NEXT)
-        rebind.for_good(model, "get_mamba_state_shape_from_config", _shapes_of_layers)
-        rebind.for_good(model, "get_mamba_state_dtype_from_config", _dtypes_of_layers)

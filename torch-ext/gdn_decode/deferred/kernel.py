@@ -54,7 +54,14 @@ def _load_tile(
 
 
 @triton.jit
-def _fetch_into_l2(state_ptr: tl.tensor, K: tl.constexpr, V: tl.constexpr, SPLIT: tl.constexpr, PADDED_K: tl.constexpr, PADDED_V: tl.constexpr) -> None:
+def _fetch_into_l2(
+    state_ptr: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    SPLIT: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    PADDED_V: tl.constexpr,
+) -> None:
     LINE: tl.constexpr = min(1024 // state_ptr.dtype.element_ty.primitive_bitwidth, PADDED_K)
     PER_ROW: tl.constexpr = PADDED_K // LINE // (2 if SPLIT else 1)
     lines = tl.arange(0, PADDED_V * PER_ROW)

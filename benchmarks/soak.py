@@ -1,0 +1,174 @@
+"""Many short requests to a patched `vllm serve`, with shared prefixes, aborts and preemption.
+
+    pip install -e . && python benchmarks/soak.py MODEL -- FLAGS > soak.json
+
+FLAGS must make the cache small enough to preempt. Nothing else may use the GPU, which must also
+hold the model in fp32. It fails unless every request succeeds with finite log-probabilities, memory
+is flat, and fixed prompts are as close to fp32 transformers afterwards as before.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import math
+import os
+import random
+import re
+import sys
+import urllib.request
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM
+
+from gdn_patch.compare import setups
+from gdn_patch.compare.load import ordinary_tokens
+from gdn_patch.compare.server import Server
+from gdn_patch.hosts.vllm import VLLM
+from gdn_patch.install import locate
+
+ROUNDS, USERS, ABORTED = 10, 64, 0.1
+
+
+class Answer(NamedTuple):
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class _HangUpError(Exception):
+    pass
+
+
+async def ask(server: Server, prompt: list[int], tokens: int, hang_up: float = math.inf) -> Answer:
+    answer = Answer(prompt, [], [])
+
+    def note(piece: dict[str, Any]) -> None:
+        (choice,) = piece["choices"]
+        answer.tokens.extend(choice["token_ids"])
+        answer.logprobs.extend(choice["logprobs"]["token_logprobs"])
+        if len(answer.tokens) >= hang_up:
+            raise _HangUpError
+
+    body = {"model": server.model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    body |= {"stream": True, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    with contextlib.suppress(_HangUpError):
+        await server.stream("/v1/completions", body, note)
+    # vLLM writes -9999 for what JSON cannot hold.
+    if len(answer.tokens) < min(tokens, hang_up) or not all(
+        -9999 < x <= 0 for x in answer.logprobs
+    ):
+        sys.exit(f"An answer is cut short or not finite: {answer}")
+    return answer
+
+
+async def ask_all(server: Server, requests: Sequence[tuple[Any, ...]]) -> list[Answer]:
+    users = asyncio.Semaphore(USERS)
+
+    async def one(request: tuple[Any, ...]) -> Answer:
+        async with users:
+            return await ask(server, *request)
+
+    return await asyncio.gather(*map(one, requests))
+
+
+def metric(server: Server, name: str) -> list[tuple[str, float]]:
+    with urllib.request.urlopen(f"http://127.0.0.1:{server.port}/metrics") as reply:
+        found = re.findall(rf"^{name}({{.*}})? (\S+)$", reply.read().decode(), re.MULTILINE)
+    return [(labels, float(value)) for labels, value in found]
+
+
+def mebibytes(server: Server) -> dict[str, int]:
+    free, total = torch.cuda.mem_get_info()
+    family = [first := psutil.Process(server.process.pid), *first.children(recursive=True)]
+    return {"gpu": total - free >> 20, "host": sum(p.memory_info().rss for p in family) >> 20}
+
+
+@torch.inference_mode()
+def mean_error(model: Any, answers: Sequence[Answer]) -> float:
+    errors = []
+    for prompt, tokens, logprobs in answers:
+        ids = torch.tensor([prompt + tokens], device="cuda")
+        logits = model(ids[:, :-1], use_cache=False, logits_to_keep=len(tokens)).logits[0]
+        exact = logits.log_softmax(-1).gather(1, ids[0, -len(tokens) :, None])[:, 0]
+        errors.append((exact.cpu() - torch.tensor(logprobs)).abs())
+    return round(torch.cat(errors).mean().item(), 5)
+
+
+def soak(server: Server, count: int) -> tuple[dict[str, Any], list[list[Answer]]]:
+    source, vocabulary = random.Random(0), range(ordinary_tokens(server))
+    block = int(
+        re.findall(r'\bblock_size="(\d+)', metric(server, "vllm:cache_config_info")[0][0])[0]
+    )
+
+    def text(length: int) -> list[int]:
+        return source.choices(vocabulary, k=length)
+
+    # Most answers cross the end of a block, where a request needs more of the cache.
+    prefixes = [text(2 * block - 32) for _ in range(8)]
+    fixed = [(prefix + text(tail), 48) for prefix in prefixes for tail in (1, 9, 33, 34)]
+
+    def request() -> tuple[Any, ...]:
+        prompt, tokens = (
+            source.choice(prefixes) + text(source.randint(1, 36)),
+            source.randint(4, 40),
+        )
+        return (prompt, 200, tokens) if source.random() < ABORTED else (prompt, tokens)
+
+    before, memory, aborted = asyncio.run(ask_all(server, fixed)), [], 0
+    for _ in range(ROUNDS):
+        requests = [request() for _ in range(count // ROUNDS)]
+        asyncio.run(ask_all(server, requests))
+        aborted += sum(len(request) == 3 for request in requests)
+        memory.append(mebibytes(server))
+    after = asyncio.run(ask_all(server, fixed))
+    counters = {
+        "preemptions": "vllm:num_preemptions_total",
+        "cached_tokens": "vllm:prefix_cache_hits_total",
+        "fallbacks": "gdn_decode_fallbacks_total",
+    }
+    report = {name: sum(x for _, x in metric(server, its)) for name, its in counters.items()}
+    return report | {
+        **{"requests": count // ROUNDS * ROUNDS, "aborted": aborted, "mebibytes": memory},
+        **{"info": [labels for labels, _ in metric(server, "gdn_decode_info")]},
+        "log": server.our_lines(),
+    }, [before, after]
+
+
+def faults(report: dict[str, Any]) -> list[str]:
+    (before, after), (_, warm, *_, last) = report["mean_logprob_error"], report["mebibytes"]
+    holds = {
+        "nothing was preempted": report["preemptions"],
+        "no prefix was shared": report["cached_tokens"],
+        "the patch fell back, or never ran": report["info"] and not report["fallbacks"],
+        "memory grew by over 1%": all(last[kind] <= 1.01 * warm[kind] for kind in last),
+        "the error grew by over a quarter": after <= 1.25 * before,
+    }
+    return [fault for fault, held in holds.items() if not held]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model")
+    parser.add_argument("--requests", type=int, default=10_000)
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    arguments, flags = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+
+    with setups.with_us(locate.servers(VLLM, sys.executable), os.environ) as environ:
+        server = Server("patched", sys.executable, arguments.model, flags, environ)
+        with server.started():
+            exact = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+            server.wait_until_up()
+            report, answers = soak(server, arguments.requests)
+    report["mean_logprob_error"] = [mean_error(exact.to("cuda"), some) for some in answers]
+    print(json.dumps({"format": 1, "gpu": torch.cuda.get_device_name(), "flags": flags, **report}))
+    sys.exit("; ".join(faults(report)) or None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""What this process has found out about itself, for the start-up block and the metrics."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from . import settings
+from .errors import PatchError
+
+
+class Verdict(NamedTuple):
+    state: Literal["on", "off", "undecided"]
+    why: str
+    how: str = ""  # to change it
+    warns: bool = False  # the user asked for more
+
+    @property
+    def is_on(self) -> bool:
+        return self.state == "on"
+
+
+UNDECIDED = Verdict("undecided", "only the GPU can decide, and there is none here")
+UNMEASURED = "it has not measured faster on this GPU"
+
+
+@dataclass
+class Board:
+    heading: str = "gdn-decode"
+    refused: dict[str, str] = field(default_factory=dict)  # replacement -> why it never went in
+    withdrawn: dict[str, str] = field(default_factory=dict)  # likewise, for what went out again
+    fallbacks: set[str] = field(default_factory=set)  # the replacements that let us down
+    warnings: list[str] = field(default_factory=list)
+    gathering: bool = False  # the block is yet to come, and stands for the single lines
+    on_change: Callable[[], None] = lambda: None
+
+    def withdraw(self, name: str, why: str) -> None:
+        if name not in self.withdrawn:
+            self.withdrawn[name] = why
+            self.on_change()
+
+    def count_fallback(self, name: str) -> None:
+        if name not in self.fallbacks:
+            self.fallbacks.add(name)
+            self.on_change()
+
+    def clear(self) -> None:
+        vars(self).update(vars(Board()))
+
+
+BOARD = Board()
+
+
+def lines(verdicts: Mapping[str, Verdict]) -> list[str]:
+    names = max(map(len, verdicts), default=0)
+    states = max((len(verdict.state) for verdict in verdicts.values()), default=0)
+    return [
+        f"{name:{names}}  {state:{states}}  {why.rstrip('.')}{f' ({how})' if how else ''}"
+        for name, (state, why, how, _) in verdicts.items()
+    ]
+
+
+def warnings_in(verdicts: Mapping[str, Verdict]) -> list[str]:
+    return [f"{name} are off: {found.why}" for name, found in verdicts.items() if found.warns]
+
+
+def refuse_if_strict(environ: Mapping[str, str], warnings: Sequence[str]) -> None:
+    if warnings and settings.is_on(environ, settings.STRICT):
+        said = ". ".join(warning.rstrip(".") for warning in warnings)
+        raise PatchError(f"{said}. Mend that, or unset {settings.STRICT} to start all the same.")

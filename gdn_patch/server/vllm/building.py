@@ -1,0 +1,21 @@
+"""The one replacement of the layer's constructor, for all that starts when a model is built."""
+
+from ...hosts import vllm
+from ..rebind import Function
+from ..seam import Loaded
+from . import report, switching
+from .layer import replace_method
+
+LOADED = "__gdn_decode_loaded__"  # in the layer's module, for forecast.py
+
+
+def attach(layer: Loaded) -> None:
+    def wrap(init: Function) -> Function:
+        if vllm.DEFERRED_WRITES.name in layer.accepted:
+            init = switching.layer_init(layer, init)
+        if vllm.REPORT.name in layer.accepted:
+            init = report.layer_init(layer, init)
+        return init
+
+    replace_method(layer, "__init__", wrap)
+    layer.namespace[LOADED] = layer

@@ -1,0 +1,64 @@
+"""What a worker must know before it changes the config: its peers' consent, and its memory."""
+
+import importlib
+import math
+from typing import Any
+
+import torch
+
+from ...hosts import vllm
+
+_BLOCK_STEP = 128  # tokens; no attention backend rounds a block up further
+
+
+def are_all_ours(config: Any) -> bool:
+    """Only then is each of them patched, and sure to vote."""
+    parallel = config.parallel_config
+    return (
+        parallel.worker_cls in ("auto", vllm.WORKER)
+        and parallel.distributed_executor_backend in ("uni", "mp")
+        and parallel.nnodes == 1
+        and parallel.data_parallel_size_local == parallel.data_parallel_size
+    )
+
+
+def all_agree(agrees: bool, group: str) -> bool:
+    """Every worker of vLLM's group of this name must call it."""
+    peers = getattr(importlib.import_module("vllm.distributed"), f"get_{group}_group")()
+    votes = torch.tensor([int(agrees)], device="cpu")
+    if peers.world_size > 1:
+        torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MIN, peers.cpu_group)
+    return bool(votes)
+
+
+def least_cache_bytes(layer: Any) -> int:
+    """With this much, vLLM starts: it needs the longest context, and a block for each sequence."""
+    config, layouts = (
+        layer.vllm_config,
+        zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True),
+    )
+    page = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts)
+    model, parallel = config.model_config, config.parallel_config
+    drafts = config.num_speculative_tokens
+    layers = model.get_num_layers_by_block_type(parallel, "attention") + bool(drafts)
+    itemsize = 1 if config.cache_config.cache_dtype.startswith("fp8") else model.dtype.itemsize
+    token = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * itemsize
+    block = math.ceil(page / token / _BLOCK_STEP) * _BLOCK_STEP
+    states = 4 * (3 + drafts)  # of one request, in all cache groups
+    blocks = max(
+        model.max_model_len // block + 2 + states, config.scheduler_config.max_num_seqs + 1
+    )
+    return blocks * block * layers * token
+
+
+def expected_cache_bytes(config: Any, model: torch.nn.Module, device: torch.device) -> float:
+    """A low guess, once the weights are loaded. vLLM itself knows only after compiling."""
+    cache = config.cache_config
+    if cache.kv_cache_memory_bytes:
+        return cache.kv_cache_memory_bytes
+    free, total = torch.cuda.mem_get_info(device)
+    weights = max(torch.cuda.memory_reserved(device), sum(p.nbytes for p in model.parameters()))
+    left = total * cache.resolved_gpu_memory_utilization - weights
+    step = config.scheduler_config.max_num_batched_tokens * config.model_config.get_hidden_size()
+    # For libraries, graphs and logits, and for the activations of the largest step
+    return (min(left, free) if cache.enable_extensible_kv_cache else left) - (6 << 30) - 64 * step
