@@ -2,7 +2,7 @@
 
     pip install -e . && python benchmarks/capacity.py MODEL [--patched] > capacity.json
 
-Prefix caching is off. `--patched` adds gdn-decode and `--use-replayssm`.
+Prefix caching is off. `--patched` adds gdn-decode.
 """
 
 import argparse
@@ -24,7 +24,6 @@ def most_at_once(model: str, patched: bool) -> int:
     engine = vllm.LLM(
         model,
         speculative_config={"method": "mtp", "num_speculative_tokens": DRAFTS},
-        use_replayssm=patched,
         enable_prefix_caching=False,
         kv_cache_memory_bytes=CACHE_BYTES,
         gpu_memory_utilization=0.1,

@@ -22,11 +22,36 @@ from gdn_patch.measure import machine
 from gdn_patch.measure.accuracy import in_float64, worst_head_error
 from gdn_patch.measure.delta_rule.inputs import Inputs
 from gdn_patch.measure.delta_rule.layer import Layer
-from gdn_patch.measure.ops import replay
+from gdn_patch.measure.ops import deferred, replay
 from gdn_patch.measure.peers import installed_stock, stock_kernel
 
 BATCH, RING_LENGTH, MARKS = 4, 16, (256, 1024, 2048, 4096)
 HEADS = {"slow": slice(0, 16), "fast": slice(16, 32)}
+
+
+def decays(inputs: Inputs) -> dict[str, Any]:
+    rates = torch.cat([torch.logspace(-5, -3, 16), torch.logspace(-2, 0.3, 16)])
+    return {"A_log": rates.log().cuda(), "dt_bias": 0 * inputs.normal(32)}
+
+
+def whole_step_errors(half_reads: bool) -> dict[str, Any]:
+    """Of `deferred_step`, which servers run: decay -> step -> the state's error"""
+    inputs = Inputs(Layer(16, 32), "cuda")
+    x = deferred.arguments(inputs, BATCH) | decays(inputs)
+    x["half_reads"] = half_reads
+    x["state"].zero_()
+    exact = in_float64(deferred.plain(x))
+    found: dict[str, Any] = defaultdict(dict)
+    for step in range(1, MARKS[-1] + 1):
+        token = inputs.token(BATCH)
+        gdn_decode.reference.decode_step(**exact | in_float64(token))
+        gdn_decode.deferred_step(**x | token)
+        x["ages"] += 1
+        for decay, heads in HEADS.items() if step in MARKS else ():
+            deferred.settle(x)
+            error = worst_head_error(x["state"][1:, heads], exact["state"][1:, heads], 2)
+            found[decay][step] = {"state": float(f"{error.value:.3g}")}
+    return found
 
 
 def errors() -> dict[str, Any]:
@@ -34,8 +59,7 @@ def errors() -> dict[str, Any]:
     inputs = Inputs(Layer(16, 32), "cuda")
     start = replay.arguments(inputs, BATCH, RING_LENGTH)
     start["initial_state"].zero_()
-    rates = torch.cat([torch.logspace(-5, -3, 16), torch.logspace(-2, 0.3, 16)])
-    start |= {"A_log": rates.log().cuda(), "dt_bias": torch.zeros_like(start["dt_bias"])}
+    start |= decays(inputs)
     ours = gdn_decode.fused_recurrent_gated_delta_rule_replayssm
     kernels: dict[str, Any] = {"ours": ours, "half reads": partial(ours, half_reads=True)}
     if (stock := installed_stock()) and (theirs := stock_kernel(stock, "replay", REPLAY)):
@@ -69,7 +93,7 @@ def errors() -> dict[str, Any]:
                     "output": float(f"{worst_head_error(out, exact_out, 2).value:.3g}"),
                 }
             outputs.clear()
-    return found
+    return found | {"step": whole_step_errors(False), "step, half reads": whole_step_errors(True)}
 
 
 if __name__ == "__main__":

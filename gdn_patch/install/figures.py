@@ -22,9 +22,11 @@ def _tuning() -> Any:
         sys.modules.setdefault(name, ModuleType(name)).__path__ = [str(folder)]
 
     add_bare_package(package, root)
-    for schedules in root.glob("*/schedules.py"):
-        add_bare_package(operation := f"{package}.{schedules.parent.name}", schedules.parent)
-        importlib.import_module(f"{operation}.schedules")
+    operations = [schedules.parent for schedules in root.glob("*/schedules.py")]
+    for folder in operations:
+        add_bare_package(f"{package}.{folder.name}", folder)
+    for folder in operations:
+        importlib.import_module(f"{package}.{folder.name}.schedules")
     return importlib.import_module(f"{package}.tuning")
 
 

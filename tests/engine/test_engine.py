@@ -68,6 +68,8 @@ def reports(tmp_path_factory):
 def test_tokens_are_as_close_to_fp32_as_stocks(reports, name, scenario):
     if name == "vLLM's replay" and scenario in ("one_token_chunks", "streaming_input"):
         pytest.skip("vLLM's own plan drops those tokens")
+    if (name, scenario) == ("speculation", "streaming_input"):
+        pytest.skip("vLLM forgets there how many drafts it had accepted")
     if (name, scenario) == ("default backend", FALLBACK) and not find_spec("flashinfer"):
         pytest.skip("needs FlashInfer")
     stock = "stock next" if name == "next" else "stock"
@@ -117,7 +119,7 @@ def test_the_scenarios_did_what_they_are_for(reports, name):
         assert all(r["cached"] for r in scenarios["prefix_hits"]["requests"][1:])
         assert scenarios["hits_on_a_snapshot"]["count"] >= 12  # of 18
     if "step" in kernels:
-        assert "fuses conv, recurrence and norm" in str(report["said"])
+        assert report["fused_norm"]
     if "scan" in kernels and name != "next":
         assert report["largest_graph"] == 1024
     if name in ("default", "uncached", "every batch", "half reads, priority"):

@@ -12,7 +12,7 @@ pytestmark = engines.MARKS
 SCENARIOS = [
     *("small_and_large_batches", "arrivals", "across_blocks", "hits_on_a_snapshot"),
     *("prompts_among_decodes", "hits_on_a_prompts_checkpoint", "long_prompts_in_chunks"),
-    *("one_token_chunks", "preemption", "aborts", "streaming_input", "blocks_of_a_request"),
+    *("one_token_chunks", "preemption", "aborts", "blocks_of_a_request"),
 ]
 CONTROLS = ["hits_on_a_snapshot_without_the_fold", "one_token_chunks_without_the_fold"]
 

@@ -42,8 +42,8 @@ class Runner(stub_worker.Worker):
         self.layer.kv_cache = self.pools
         self.exact = in_float64({"state": self.pools[1], "conv_state": self.pools[0].mT})
         self.table = slots(*range(1, count)).view(ROWS, COLUMNS)
-        groups = [Bag(layer_names=[], kv_cache_spec=None)]
-        groups += [Bag(layer_names=["0"], kv_cache_spec=Bag(block_size=BLOCK))]
+        groups = [Bag(layer_names=[])]
+        groups += [Bag(layer_names=["0"], block_size=BLOCK)]
         tables = Bag(block_tables=[None, Bag(gpu=self.table)])
         self.state.initialize_kv_cache(Bag(kv_cache_groups=groups), tables)
         self.random, self.seen = random.Random(seed), Counter()

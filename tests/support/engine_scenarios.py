@@ -1,7 +1,6 @@
 """Drives a real vLLM engine step by step: engine_scenarios.py JOB_JSON RESULT_FILE"""
 
 import json
-import logging
 import random
 import sys
 from importlib.util import find_spec
@@ -15,7 +14,7 @@ import vllm
 import gdn_decode
 import gdn_patch
 from benchmarks import baselines
-from gdn_patch.server.vllm import boundaries, drafts, folds, lean, switching, trackers
+from gdn_patch.server.vllm import boundaries, drafts, folds, layer, lean, step, switching, trackers
 
 VOCABULARY = 256
 
@@ -275,20 +274,19 @@ def main(job, result):
         job["scenarios"].remove("stock_takes_every_other_step")
     gdn_patch.patch()
     exec(job["setup"], {"mock": mock, "gdn_decode": gdn_decode, **vars(gdn_patch.server.vllm)})
-    try_kernels, tried, said = switching._try_kernels, [], []
+    try_kernels, tried = switching._try_kernels, []
     switching._try_kernels = lambda *x: (
         try_kernels(*x),
         tried.append(compiled_variants(["deferred"])),
     )
-    log = logging.getLogger("vllm.gdn_decode")
-    log.setLevel(logging.DEBUG)
-    log.addFilter(lambda record: said.append(record.getMessage()) or True)
     driver = Driver(job["model"], job["options"])
     at_start, report = compiled_variants(), {"scenarios": {}}
     speculation_at_start = compiled_variants(["verify", "fold"])
     report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config
-    report["said"], report["replay"] = said, driver.engine.vllm_config.cache_config.use_replayssm
+    report["replay"] = driver.engine.vllm_config.cache_config.use_replayssm
+    plan = vars(layer.layers_in(driver.engine.vllm_config)[0]).get(step._PLAN)
+    report["fused_norm"] = getattr(plan, "with_norm", False)
     report["asynchronous"] = driver.engine.vllm_config.scheduler_config.async_scheduling
     report["full_graphs"] = compilation.cudagraph_mode.has_full_cudagraphs()
     report["largest_graph"] = compilation.max_prefill_cudagraph_capture_tokens

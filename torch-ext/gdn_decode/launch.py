@@ -51,7 +51,7 @@ class Plan(NamedTuple):
     chosen: Launch
     # What any batch size would choose: compiled now, so that nothing compiles while serving.
     every: Sequence[Launch]
-    before: Sequence[Launch] = ()  # run first, whatever the batch; they write only scratch memory
+    before: Sequence[Launch] = ()  # run first, whatever the batch, once all kernels are loaded
 
 
 class Compiled(NamedTuple):

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from gdn_decode import RingFolder, deferred, reference
 from gdn_decode.deferred.schedules import FULL_READS, HALF_READS
-from gdn_decode.delta_rule.schedule import Schedule
 from gdn_decode.launch import INTERPRETED
 from gdn_decode.schedule import Gpu, Variant
+from gdn_decode.verify.schedules import Schedule
 
 from ..accuracy import FEW_ROWS, Outcome, error_limit, in_float64, worst_head_error
 from ..delta_rule.inputs import Inputs
@@ -20,7 +20,7 @@ from ..delta_rule.record import DeltaRuleOperation, coarse_batches, most_rows
 from ..peers import Stock
 from ..record import Benchmark, Results, Rows, Target
 from ..timing import ROOM, Arguments, Workload
-from . import replay, step
+from . import replay, step, verify
 from .replay import RING_LENGTH
 from .verify import POOLS
 
@@ -30,7 +30,9 @@ _OWN = (*POOLS[1:], "ages", "half_reads")  # the arguments that `decode_step` la
 def arguments(inputs: Inputs, batch: int, length: int = RING_LENGTH) -> Arguments:
     """With the norm. Every slot holds its true state."""
     ages = torch.zeros(batch, dtype=torch.int32, device=inputs.device)
-    return step.arguments(inputs, batch) | replay.ring_pools(inputs, batch, length) | {"ages": ages}
+    x = step.arguments(inputs, batch)
+    del x["workspace"]
+    return x | replay.ring_pools(inputs, batch, length) | {"ages": ages}
 
 
 def plain(x: Arguments) -> Arguments:
@@ -53,10 +55,11 @@ def workload(layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM)
     halved = replay.allows_half_reads(layer)
 
     def of_a_layer() -> Arguments:
-        x = arguments(inputs, batch) | {"ages": ages}
+        x = step.arguments(inputs, batch) | replay.ring_pools(inputs, batch, RING_LENGTH)
+        x["ages"] = ages
         return x | {"split": reference.split_halves(x["state"]) if halved else None}
 
-    def ours(split: Tensor, *, half_reads: bool = False, **x: Any) -> None:
+    def ours(split: Tensor, workspace: Tensor, *, half_reads: bool = False, **x: Any) -> None:
         x["state"] = split if half_reads else x["state"]
         deferred.deferred_step(**x, half_reads=half_reads)
 
@@ -145,11 +148,7 @@ class Deferred(DeltaRuleOperation):
         return coarse_batches(most_rows(layer.state_bytes, room))
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
-        for rows, warps, registers in (
-            *((128, 4, None), (128, 4, 168), (64, 4, 168), (64, 4, 128), (32, 4, 128)),
-            *((32, 4, 96), (128, 8, 128), (64, 8, 80)),
-        ):
-            yield Schedule(rows, 1, warps, True, lanes=8, registers=registers)
+        return verify.RECORD.candidates(variant, layer, gpu)
 
 
 RECORD = Deferred()

@@ -38,14 +38,7 @@ class Core:
         self.namespace, self.row = loaded.namespace, loaded.row
         self.fewest_rows, self.half_reads = fewest_rows, half_reads
         self.norm = norm.Choice(loaded)
-        self.ages = self.workspace = torch.empty(0)  # until `allocate`
-
-    def allocate(self, layer: Any, rows: int, device: torch.device) -> None:
-        """Once, as CUDA graphs hold the addresses."""
-        if not len(self.ages):
-            key_heads = layer.num_k_heads // layer.tp_size
-            self.ages = torch.zeros(rows, dtype=torch.int32, device=device)
-            self.workspace = self.ages.new_zeros(rows, key_heads)
+        self.ages = torch.empty(0)  # by row; the ledger allocates and fills it
 
     def rows_to_defer(self, metadata: Any) -> int:
         """They lead the batch. A graph's padding counts, so a replay chooses as its capture did."""
@@ -74,7 +67,7 @@ class Core:
         x = core_arguments(layer, self.namespace, self.row)
         x["d_cache"], x["k_cache"], x["g_cache"] = layer.kv_cache[2:]
         x |= norm.arguments(layer, qkv, out) if normed else {}
-        x |= {"ages": self.ages, "workspace": self.workspace, "half_reads": self.half_reads}
+        x |= {"ages": self.ages, "half_reads": self.half_reads}
         kernels.deferred_step(qkv, a, b, out=out, indices=slots, **x)
         return norm.skip_next(layer) if normed else None
 

@@ -58,7 +58,7 @@ class Ledger:
         group_of = {name: i for i, group in enumerate(groups) for name in group.layer_names}
         self.groups = [group_of[layer.prefix] for layer in self.layers]
         self.tables = block_tables.block_tables
-        self.block_size = groups[self.groups[0]].kv_cache_spec.block_size
+        self.block_size = groups[self.groups[0]].block_size
 
     def remove(self, req_id: str) -> None:
         request = self.requests.pop(req_id, None)
@@ -76,7 +76,8 @@ class Ledger:
             self.fold(input_batch.idx_mapping_np[input_batch.num_scheduled_tokens > 1])
 
     def plan_step(self, batch: Any, every: dict[str, Any]) -> None:
-        self.core.allocate(self.layers[0], len(self.ages), self.device)
+        if not len(self.core.ages):  # once, as graphs hold it; not earlier, where sleep frees it
+            self.core.ages = torch.zeros(len(self.ages), dtype=torch.int32, device=self.device)
         if batch is not self.batch:  # a dummy run
             return
         metadata = every[self.layers[0].prefix]

@@ -1,7 +1,8 @@
-"""A layer's whole decode step with deferred writes, in one launch."""
+"""A layer's whole decode step with deferred writes."""
 
 from typing import NamedTuple
 
+import triton
 from torch import Tensor
 
 from .. import layout
@@ -14,16 +15,17 @@ from ..delta_rule.layout import (
     check_packed_row,
     check_rings,
     check_state,
-    check_workspace,
-    new_workspace,
 )
-from ..delta_rule.schedule import Schedule, chunk_width, padded
+from ..delta_rule.schedule import Schedule as ConvSchedule
+from ..delta_rule.schedule import padded
 from ..launch import Launch, Launcher, Plan, plan_from
 from ..layout import UnsupportedError
 from ..schedule import Gpu
+from ..verify import product_arguments
+from ..verify.schedules import Schedule
 from . import reference, schedules
 from .ages import entries_of as entries_of
-from .kernel import gdn_decode_deferred_kernel
+from .kernel import gdn_decode_deferred_conv_kernel, gdn_decode_deferred_kernel
 
 
 class _Call(NamedTuple):
@@ -44,7 +46,7 @@ class _Call(NamedTuple):
     conv_bias: Tensor | None
     z: Tensor  # if `has_norm`
     norm_weight: Tensor
-    workspace: Tensor
+    parts: Tensor  # scratch, for the conv's output
     scale: float
     norm_eps: float
     gate: str
@@ -67,14 +69,11 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     width = check_conv(call.conv_state, call.conv_weight, call.conv_bias, state, channels)
     z, norm_weight = (call.z, call.norm_weight) if call.has_norm else (None, None)
     check_norm(z, norm_weight, call.gate, B, state)
-    check_workspace(call.workspace, B, shape.H, device)
     if call.half_reads:
         check_half_reads(call.mixed_qkv.dtype, state.dtype, K)
 
     def launch(schedule: Schedule) -> Launch:
-        read_as = call.mixed_qkv.dtype if call.half_reads else state.dtype
         arguments = dict(
-            qkv_stride=call.mixed_qkv.stride(0),
             a_stride=call.a.stride(0),
             b_stride=call.b.stride(0),
             state_stride=state.stride(0),
@@ -84,7 +83,6 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             out_stride=call.out.stride(0),
             indices_stride=call.indices.stride(0),
             ages_stride=call.ages.stride(0),
-            history_stride=call.conv_state.stride(0),
             z_stride=call.z.stride(0),
             first_slot=call.first_slot,
             slots=len(state),
@@ -95,35 +93,52 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             K=K,
             V=V,
             R=R,
-            WIDTH=width,
-            HISTORY=call.conv_state.stride()[1:],
-            WEIGHTS=call.conv_weight.stride(),
-            HALF_READS=bool(call.half_reads),
             RING=padded(R - 1),
-            PADDED_K=padded(K),
-            PADDED_V=padded(V),
-            CHUNK=chunk_width(K, read_as, schedule),
-            ROWS=min(schedule.rows, padded(V)),
-            FOLD_ROWS=min(256 if gpu.interpreted else schedule.spare or 32, padded(V)),
-            MODE=schedule.tiles,
-            PRECISION=gpu.fp32_products,
-            DEPENDENT_LAUNCH=schedule.dependent_launch,
+            **product_arguments(gpu, schedule, shape, call.mixed_qkv, call.half_reads),
         )
-        return Launch(schedule, B * HV, arguments)
+        return Launch(schedule, B * HV, arguments, gdn_decode_deferred_kernel)
 
+    block = min(padded(channels), 1 << 14 if gpu.interpreted else 256)
+    conv = dict(
+        qkv_stride=call.mixed_qkv.stride(0),
+        indices_stride=call.indices.stride(0),
+        history_stride=call.conv_state.stride(0),
+        first_slot=call.first_slot,
+        slots=len(state),
+        D=channels,
+        WIDTH=width,
+        HISTORY=call.conv_state.stride()[1:],
+        WEIGHTS=call.conv_weight.stride(),
+        BLOCK=block,
+        DEPENDENT_LAUNCH=gpu.overlaps_launches,
+    )
+    programs, schedule = (
+        B * triton.cdiv(channels, block),
+        ConvSchedule(block, 1, 4, gpu.overlaps_launches),
+    )
+    before = [Launch(schedule, programs, conv, gdn_decode_deferred_conv_kernel)]
     variant = schedules.HALF_READS if call.half_reads else schedules.FULL_READS
-    return plan_from(variant.schedules(shape, gpu), B * HV, launch)
+    return plan_from(variant.schedules(shape, gpu), B * HV, launch)._replace(before=before)
 
 
 def _on_cpu(call: _Call) -> None:
     named = call._asdict()
+    del named["parts"]
     if not named.pop("has_norm"):
         named["z"] = None
     reference.deferred_step(**named)
 
 
-_WRITTEN = ("state", "d_cache", "k_cache", "g_cache", "out", "conv_state", "workspace")
-launcher = Launcher("deferred_step", gdn_decode_deferred_kernel, _Call, _plan, _on_cpu, _WRITTEN)
+_WRITTEN = ("state", "d_cache", "k_cache", "g_cache", "out", "conv_state", "parts")
+launcher = Launcher(
+    "deferred_step",
+    gdn_decode_deferred_kernel,
+    _Call,
+    _plan,
+    _on_cpu,
+    _WRITTEN,
+    [gdn_decode_deferred_conv_kernel],
+)
 
 
 def deferred_step(
@@ -150,7 +165,6 @@ def deferred_step(
     gate: str = "silu",
     first_slot: int = 1,
     half_reads: bool = False,
-    workspace: Tensor | None = None,
 ) -> Tensor:
     """`decode_step`, which appends each token to its slot's ring and seldom writes the state.
 
@@ -174,8 +188,8 @@ def deferred_step(
     """
     pair = layout.both_or_neither("`z` and `norm_weight`", z, norm_weight)
     norm = pair or (mixed_qkv, mixed_qkv)  # stand-ins, so that one kernel serves both
-    workspace = new_workspace(mixed_qkv, state) if workspace is None else workspace
+    parts = mixed_qkv.new_empty(2 * mixed_qkv.numel())
     tensors = mixed_qkv, a, b, A_log, dt_bias, state, d_cache, k_cache, g_cache, out, indices, ages
     options: tuple = float(scale), float(norm_eps), gate, pair is not None, first_slot, half_reads
-    launcher(_Call(*tensors, conv_state, conv_weight, conv_bias, *norm, workspace, *options))
+    launcher(_Call(*tensors, conv_state, conv_weight, conv_bias, *norm, parts, *options))
     return out

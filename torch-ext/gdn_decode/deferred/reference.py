@@ -43,7 +43,6 @@ def deferred_step(
     gate: str = "silu",
     first_slot: int = 1,
     half_reads: bool = False,
-    workspace: Tensor | None = None,
 ) -> Tensor:
     (_, H, R, K), dtype = k_cache.shape, arithmetic(state)
     live, slots = live_rows(indices, state, first_slot)

@@ -1,17 +1,10 @@
-"""The deferred step's variants, and its schedules for GPUs that nobody tuned."""
+"""The deferred step's variants. Its schedules are of the verifying kernel's kind."""
 
-from ..delta_rule.schedule import SMALLEST_DOT, DeltaRuleVariant, Schedule, Shape
-from ..schedule import Gpu
-from ..tuning import Ranges, always
+from ..tuning import Ranges
+from ..verify.schedules import VerifyVariant, rule_of_thumb
 
-
-def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
-    """A head's rows come in tiles, of which the first is asked for before the conv."""
-    return always(Schedule(128, 1, 4, lanes=64) if gpu.interpreted else Schedule(64, 1, 4, lanes=8))
-
-
-FULL_READS = DeltaRuleVariant("deferred", _rule_of_thumb, fewest_rows=SMALLEST_DOT)
-HALF_READS = DeltaRuleVariant("deferred, half reads", _rule_of_thumb, fewest_rows=SMALLEST_DOT)
+FULL_READS = VerifyVariant("deferred", rule_of_thumb)
+HALF_READS = VerifyVariant("deferred, half reads", rule_of_thumb)
 
 
 def fewest_deferred_rows(ours_runs: Ranges[bool], HV: int) -> int | None:

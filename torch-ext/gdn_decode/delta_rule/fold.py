@@ -6,8 +6,8 @@ Source and target may be the same, in either layout (halves.py).
 import triton
 import triton.language as tl
 
-from .halves import load_joined, store_split
-from .rings import exact_dot, load_decays, load_entries, scaled_weights
+from .halves import store_split
+from .rings import exact_dot
 
 
 @triton.jit
@@ -54,44 +54,3 @@ def copy_head(
             store_split(halves_ptr, mask, columns, K, tile)
         else:
             tl.store(target_ptr + rows * K + columns, tile, mask)
-
-
-@triton.jit
-def fold_head(
-    source_ptr: tl.tensor,
-    target_ptr: tl.tensor,
-    rings: tl.tuple,
-    count: tl.tensor,
-    circle: tl.tuple,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    FROM_SPLIT: tl.constexpr,
-    TO_SPLIT: tl.constexpr,
-    RING: tl.constexpr,
-    PADDED_K: tl.constexpr,
-    ROWS: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    d_ring_ptr, k_ring_ptr, g_ring_ptr = rings
-    columns = tl.arange(0, PADDED_K)[None, :]
-    decays = load_decays(g_ring_ptr, count, RING, circle)
-    keys = load_entries(k_ring_ptr, count, columns, K, RING, circle)
-    weights = relative(scaled_weights(decays, count))
-    for first in range(0, V, ROWS):
-        tile = first + tl.arange(0, ROWS)
-        rows = tile[:, None]
-        mask = (rows < V) & (columns < K)
-        if FROM_SPLIT:
-            halves_ptr = source_ptr.to(tl.pointer_type(tl.int16)) + rows * 2 * K
-            checkpoint = load_joined(halves_ptr, mask, columns, K)
-        else:
-            checkpoint = tl.load(source_ptr + rows * K + columns, mask, other=0.0)
-        deltas = load_entries(d_ring_ptr, count, tile[None, :], V, RING, circle)
-        tl.debug_barrier()  # a thread's values land on other threads' halves
-        state = folded(checkpoint, deltas, keys, weights, PRECISION)
-        if TO_SPLIT:
-            store_split(
-                target_ptr.to(tl.pointer_type(tl.int16)) + rows * 2 * K, mask, columns, K, state
-            )
-        else:
-            tl.store(target_ptr + rows * K + columns, state, mask)

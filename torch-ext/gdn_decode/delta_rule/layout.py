@@ -131,17 +131,3 @@ def check_conv(
     if bias is not None:
         expect("conv_bias", bias, {"D": channels}, device, dense_from=0)
     return width
-
-
-def check_workspace(workspace: Tensor, B: int, H: int, device: torch.device) -> None:
-    used = workspace[:B] if workspace.ndim else workspace
-    expect("workspace", used, {"B": B, "H": H}, device, dense_from=0, dtypes=(torch.int32,))
-
-
-def new_workspace(mixed_qkv: Tensor, state: Tensor) -> Tensor:
-    """Shapes that make no sense pass here, so that the checks can name the fault."""
-    B, H = 0, 0
-    if mixed_qkv.ndim == 2 and state.ndim == 4 and state.shape[3]:
-        (B, channels), (_, HV, V, K) = mixed_qkv.shape, state.shape
-        H = max(channels - HV * V, 0) // (2 * K)
-    return torch.zeros((B, H), dtype=torch.int32, device=state.device)

@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
-from ..delta_rule.fold import copy_head, fold_head
+from ..delta_rule.fold import copy_head, folded, relative
+from ..delta_rule.halves import load_joined
 from ..delta_rule.recurrence import is_live
+from ..delta_rule.rings import load_decays, load_entries, scaled_weights
 
 GROUP = tl.constexpr(16)  # rows that a program looks through: in most calls all are skipped
 
@@ -18,6 +20,41 @@ def _in_layer(
         if ALIGNED:
             ptr = tl.multiple_of(ptr, 16)
     return ptr
+
+
+@triton.jit
+def _fold_head(
+    source_ptr: tl.tensor,
+    target_ptr: tl.tensor,
+    rings: tl.tuple,
+    count: tl.tensor,
+    circle: tl.tuple,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    SPLIT: tl.constexpr,
+    RING: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    d_ring_ptr, k_ring_ptr, g_ring_ptr = rings
+    columns = tl.arange(0, PADDED_K)[None, :]
+    decays = load_decays(g_ring_ptr, count, RING, circle)
+    keys = load_entries(k_ring_ptr, count, columns, K, RING, circle)
+    weights = relative(scaled_weights(decays, count))
+    for first in range(0, V, ROWS):
+        tile = first + tl.arange(0, ROWS)
+        rows = tile[:, None]
+        mask = (rows < V) & (columns < K)
+        if SPLIT:
+            halves_ptr = source_ptr.to(tl.pointer_type(tl.int16)) + rows * 2 * K
+            checkpoint = load_joined(halves_ptr, mask, columns, K)
+        else:
+            checkpoint = tl.load(source_ptr + rows * K + columns, mask, other=0.0)
+        deltas = load_entries(d_ring_ptr, count, tile[None, :], V, RING, circle)
+        tl.debug_barrier()  # a thread's values land on other threads' halves
+        state = folded(checkpoint, deltas, keys, weights, PRECISION)
+        tl.store(target_ptr + rows * K + columns, state, mask)
 
 
 @triton.jit(
@@ -92,9 +129,9 @@ def gdn_decode_fold_kernel(
                 g_ring_ptr + source * g_ring_stride,
             )
             circle = tl.minimum(tl.maximum(start, 0), R - 1).to(tl.int32), R
-            fold_head(
+            _fold_head(
                 from_ptr, to_ptr, rings, count, circle,
-                K, V, HALF_READS, False, RING, PADDED_K, ROWS, PRECISION,
+                K, V, HALF_READS, RING, PADDED_K, ROWS, PRECISION,
             )  # fmt: skip
         elif live & (count == 0) & (source != target):
             copy_head(from_ptr, to_ptr, K, V, False, PADDED_K, ROWS)

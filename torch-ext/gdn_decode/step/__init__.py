@@ -9,14 +9,7 @@ from torch import Tensor
 from .. import layout
 from ..delta_rule.layout import CONV_WIDTHS as CONV_WIDTHS
 from ..delta_rule.layout import GATES as GATES
-from ..delta_rule.layout import (
-    check_conv,
-    check_norm,
-    check_packed_row,
-    check_state,
-    check_workspace,
-    new_workspace,
-)
+from ..delta_rule.layout import check_conv, check_norm, check_packed_row, check_state
 from ..delta_rule.schedule import Schedule, chunk_width
 from ..launch import Launch, Launcher, Plan, plan_from
 from ..schedule import Gpu
@@ -59,7 +52,9 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         layout.check_per_row("has_initial_state", resumes, B, device, dtypes=layout.FLAGS)
     width = check_conv(call.conv_state, call.conv_weight, call.conv_bias, state, channels)
     check_norm(z, call.norm_weight, call.gate, B, state)
-    check_workspace(call.workspace, B, shape.H, device)
+    used = call.workspace[:B] if call.workspace.ndim else call.workspace
+    sizes: dict[str, int | None] = {"B": B, "H": shape.H}
+    layout.expect("workspace", used, sizes, device, dense_from=0, dtypes=(torch.int32,))
 
     def launch(schedule: Schedule) -> Launch:
         whole = triton.next_power_of_2(V)  # the norm spans a head, so with it a head is a program
@@ -152,9 +147,18 @@ def decode_step(
     Raises:
         ValueError: for a shape, dtype, stride or device that is not supported.
     """
-    workspace = new_workspace(mixed_qkv, state) if workspace is None else workspace
+    workspace = _new_workspace(mixed_qkv, state) if workspace is None else workspace
     tensors = mixed_qkv, a, b, A_log, dt_bias, state, out, indices
     fused = conv_state, conv_weight, conv_bias, z, norm_weight, workspace, has_initial_state
     prefetch = prefetch_state and not torch.compiler.is_compiling()
     launcher(_Call(*tensors, *fused, float(scale), float(norm_eps), gate, first_slot, prefetch))
     return out
+
+
+def _new_workspace(mixed_qkv: Tensor, state: Tensor) -> Tensor:
+    """Shapes that make no sense pass here, so that the checks can name the fault."""
+    B, H = 0, 0
+    if mixed_qkv.ndim == 2 and state.ndim == 4 and state.shape[3]:
+        (B, channels), (_, HV, V, K) = mixed_qkv.shape, state.shape
+        H = max(channels - HV * V, 0) // (2 * K)
+    return torch.zeros((B, H), dtype=torch.int32, device=state.device)

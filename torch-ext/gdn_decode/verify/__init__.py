@@ -1,6 +1,6 @@
 """Speculation on one checkpoint: a row's tokens, drafts included, with deferred writes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from ..delta_rule.layout import (
     check_rings,
     check_state,
 )
-from ..delta_rule.schedule import padded, power_of_2
+from ..delta_rule.schedule import Shape, padded, power_of_2
 from ..launch import Launch, Launcher, Plan, plan_from
 from ..layout import UnsupportedError
 from ..schedule import Gpu
@@ -58,6 +58,24 @@ def check_window(window: int, most_tokens: int) -> None:
             f"{MAX_TOKENS} tokens but no more than the window, got a window of {window} and room "
             f"for {most_tokens}"
         )
+
+
+def product_arguments(
+    gpu: Gpu, schedule: Schedule, shape: Shape, qkv: Tensor, half_reads: bool
+) -> dict[str, Any]:
+    """Those of a kernel that uses delta_rule/products.py."""
+    K, V = padded(shape.K), padded(shape.V)
+    return dict(
+        HALF_READS=bool(half_reads),
+        PADDED_K=K,
+        PADDED_V=V,
+        CHUNK=min(schedule.columns, K),
+        PLAIN_CHUNK=min(schedule.columns * (2 if half_reads else 1), K),
+        # Larger tiles than a 16-bit Qwen's would not fit in shared memory several times.
+        STAGES=schedule.stages if shape.V * qkv.itemsize <= 256 else 1,
+        PRECISION=gpu.fp32_products,
+        DEPENDENT_LAUNCH=schedule.dependent_launch,
+    )
 
 
 def _plan(gpu: Gpu, call: _Call) -> Plan:
@@ -106,17 +124,9 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             V=V,
             R=R,
             WINDOW=window,
-            HALF_READS=bool(call.half_reads),
             TOKENS=max(power_of_2(R - window), 4),
             RING=padded(window),
-            PADDED_K=padded(K),
-            PADDED_V=padded(V),
-            CHUNK=min(schedule.columns, padded(K)),
-            PLAIN_CHUNK=min(schedule.columns * (2 if call.half_reads else 1), padded(K)),
-            # Larger tiles than a 16-bit Qwen's would not fit in shared memory several times.
-            STAGES=schedule.stages if V * call.mixed_qkv.itemsize <= 256 else 1,
-            PRECISION=gpu.fp32_products,
-            DEPENDENT_LAUNCH=schedule.dependent_launch,
+            **product_arguments(gpu, schedule, shape, call.mixed_qkv, call.half_reads),
         )
         return Launch(schedule, N * HV if T else 0, arguments)
 

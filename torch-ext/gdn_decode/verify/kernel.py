@@ -7,73 +7,16 @@ for all columns, from the state before the step. Each token's delta then correct
 import triton
 import triton.language as tl
 
-from ..delta_rule.fold import copy_head, folded, relative
-from ..delta_rule.halves import joined, store_split
+from ..delta_rule.fold import copy_head
+from ..delta_rule.products import pairs, products
 from ..delta_rule.recurrence import await_previous_kernel, gates, is_live
 from ..delta_rule.rings import (
     FASTEST_DECAY,
     excess,
-    load_decays,
-    load_entries,
     place,
     power_of_2,
     scaled_decay,
-    scaled_weights,
-    wide_dot,
 )
-
-
-@triton.jit
-def _products(
-    pointers: tl.tuple,
-    real: tl.tensor,
-    count: tl.tensor,
-    circle: tl.tuple,
-    FOLD: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    SPLIT: tl.constexpr,
-    RING: tl.constexpr,
-    PADDED_V: tl.constexpr,
-    CHUNK: tl.constexpr,
-    STAGES: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tuple:
-    """Of the raw columns with the true state, and with each other. The same pass may fold."""
-    state_ptr, d_ring_ptr, k_ring_ptr, g_ring_ptr, columns_ptr = pointers
-    decays = load_decays(g_ring_ptr, count, RING, circle)
-    deltas = load_entries(d_ring_ptr, count, tl.arange(0, PADDED_V)[None, :], V, RING, circle)
-    COLUMNS: tl.constexpr = real.shape[0]
-    rows = tl.arange(0, PADDED_V)[:, None]
-    if SPLIT:
-        row_ptr = state_ptr.to(tl.pointer_type(tl.int16)) + rows * 2 * K
-    else:
-        row_ptr = state_ptr + rows * K
-    old = tl.zeros((PADDED_V, COLUMNS), tl.float32)
-    overlaps = tl.zeros((RING, COLUMNS), tl.float32)
-    gram = tl.zeros((COLUMNS, COLUMNS), tl.float32)
-    if FOLD:
-        weights = relative(scaled_weights(decays, count))
-    for first in tl.range(0, K, CHUNK, num_stages=STAGES):
-        lanes = first + tl.arange(0, CHUNK)[None, :]
-        mask = (rows < V) & (lanes < K)
-        tile = tl.load(row_ptr + lanes, mask, other=0)
-        if SPLIT and FOLD:
-            low = tl.load(row_ptr + K + lanes, mask, other=0)
-        x = tl.load(columns_ptr + lanes, real & (lanes < K), other=0.0)
-        keys = load_entries(k_ring_ptr, count, lanes, K, RING, circle)
-        gram = wide_dot(x, tl.trans(x), gram, PRECISION)
-        overlaps = wide_dot(keys, tl.trans(x), overlaps, PRECISION)
-        numbers = tile.to(tl.bfloat16, bitcast=True) if SPLIT else tile
-        old = wide_dot(numbers, tl.trans(x), old, PRECISION)
-        if FOLD:
-            state = folded(joined(tile, low) if SPLIT else tile, deltas, keys, weights, PRECISION)
-            if SPLIT:
-                store_split(row_ptr, mask, lanes, K, state)
-            else:
-                tl.store(row_ptr + lanes, state, mask)
-    G, w = scaled_weights(decays, count)
-    return wide_dot(tl.trans(deltas), w * overlaps, G * old, PRECISION), gram
 
 
 @triton.jit
@@ -85,12 +28,6 @@ def _append_keys(
     mask = writes[:, None] & (lanes < K)
     tl.store(k_ring_ptr + entries[:, None] * K + lanes, x * cut[:, None], mask)
     return cut
-
-
-@triton.jit
-def _pairs(x: tl.tensor) -> tl.tuple:
-    """[rows, columns] -> (those of k, those of q)"""
-    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
 
 
 @triton.jit
@@ -221,12 +158,12 @@ def gdn_decode_verify_kernel(
 
         pointers = state_ptr, d_ring_ptr, k_ring_ptr, g_ring_ptr, columns_ptr
         if count + n > WINDOW:
-            sums, gram = _products(
+            sums, gram = products(
                 pointers, real, count, circle, True,
                 K, V, HALF_READS, RING, PADDED_V, CHUNK, STAGES, PRECISION,
             )  # fmt: skip
         else:
-            sums, gram = _products(
+            sums, gram = products(
                 pointers, real, count, circle, False,
                 K, V, HALF_READS, RING, PADDED_V, PLAIN_CHUNK, STAGES, PRECISION,
             )  # fmt: skip
@@ -247,7 +184,7 @@ def gdn_decode_verify_kernel(
         sums *= tl.where(is_k, -beta * (factors / key_factors), 1.0)[None, :]
         sizes = tl.sum(tl.where(is_k[None, :], tl.abs(sums), sums * sums), 0)
         norm = tl.where(normed, tl.rsqrt(sizes / V + norm_eps), 1.0)
-        delta, out = _pairs(sums * tl.where(is_k, power_of_2(-excess(sizes)), norm)[None, :])
+        delta, out = pairs(sums * tl.where(is_k, power_of_2(-excess(sizes)), norm)[None, :])
         tl.store(g_ring_ptr + entries, scaled_decay(g, excess(sizes)), appends)
         tl.store(
             d_ring_ptr + place(count + own, circle)[None, :] * V + rows[:, None], delta, outputs

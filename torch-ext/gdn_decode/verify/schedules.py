@@ -46,11 +46,11 @@ class VerifyVariant(Variant[Shape, Schedule]):
         return schedule if gpu.backend == "cuda" else schedule._replace(registers=None)
 
 
-def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
+def rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     if gpu.backend == "cuda":
         return always(Schedule(4, 32, 3, dependent_launch=True, registers=168))
     return always(Schedule(4, 256 if gpu.interpreted else 32, 1))
 
 
-FULL_READS = VerifyVariant("verify", _rule_of_thumb)
-HALF_READS = VerifyVariant("verify, half reads", _rule_of_thumb)
+FULL_READS = VerifyVariant("verify", rule_of_thumb)
+HALF_READS = VerifyVariant("verify, half reads", rule_of_thumb)
