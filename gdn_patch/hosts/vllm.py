@@ -28,6 +28,8 @@ DECODE = "_forward_core_decode_non_spec"
 CORE = "_forward_core"
 REPLAY_STEP = "_replayssm_decode"
 REARRANGE = "rearrange_mixed_qkv"
+OUTPUT_HANDLER = "_run_output_handler"
+CONFIG_FILE = "load_config_file"
 WARM_UP = "compile_or_warm_up_model"
 CHUNK_TABLES = "_build_chunk_metadata"
 GRAPH_SIZES = "_set_cudagraph_sizes"
@@ -44,6 +46,7 @@ QWEN3_NEXT, QWEN3_NEXT_TYPE = "Qwen3NextForCausalLM", "qwen3_next"
 ARGUMENTS = ("EngineArgs", "AsyncEngineArgs")
 CACHE_MANAGERS = ("FullAttentionManager", "MambaManager")
 
+OUTPUTS_AT_ONCE = "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE"
 WORKER = "vllm.v1.worker.gpu_worker.Worker"
 
 _LAYERS = "vllm.model_executor.layers"
@@ -95,6 +98,7 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
             "batch split": "vllm.v1.attention.backends.utils",
             "block tables": "vllm.v1.worker.gpu.block_table",
             "arguments": "vllm.engine.arg_utils",
+            "parser": "vllm.utils.argparse_utils",
             "flags": "vllm.entrypoints.common.cli_args",
             "metrics": "vllm.v1.metrics.prometheus",
         }
@@ -253,6 +257,14 @@ QUIET_ALLOCATION = Replacement(
     since=(0, 35),
     switch=settings.LEAN_STEP,
 )
+MERGED_STREAMS = Replacement(
+    "merged streams",
+    (HostCode("frontend", OUTPUT_HANDLER),),
+    LEAN_STEP.name,
+    forcible=False,
+    since=(0, 35),
+    switch=settings.LEAN_STEP,
+)
 # All the code that decides who reads a slot between flushes. Whole classes, as any of their
 # methods could.
 _SLOT_READERS = (
@@ -324,7 +336,7 @@ NEXT_REPLAY = Replacement(
     forcible=False,
     since=(0, 35),
 )
-_ARGUMENTS = tuple(HostCode("arguments", name) for name in ARGUMENTS)
+_ARGUMENTS = (*(HostCode("arguments", name) for name in ARGUMENTS), HostCode("parser", CONFIG_FILE))
 # Relies also on no process but a worker reading `use_replayssm`, which a test checks.
 BY_DEFAULT = Replacement(
     "deferred writes by default",
@@ -378,7 +390,7 @@ VLLM = Host(
     replacements=(
         *(PACKED_DECODE, STATE_PREFETCH, FUSED_STEP, FUSED_NORM),
         *(MIXED_BATCHES, QKV_IN_PLACE, REPLAY_DECODE),
-        *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION),
+        *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION, MERGED_STREAMS),
         *(DEFERRED_WRITES, HALF_READS, SPECULATION, NEXT_REPLAY, BY_DEFAULT),
         *(REPORT, METRICS),
     ),

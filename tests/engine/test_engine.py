@@ -19,6 +19,7 @@ SCENARIOS = [
 ]
 CONTROLS = ["one_token_chunks", "streaming_input", "hits_on_a_snapshot"]
 STOCK, ANY_GPU = {"GDN_DECODE_DISABLE": "1"}, {"GDN_DECODE_DEFERRED_WRITES": "1"}
+# With so few heads, they would gain only from batch 32.
 FROM_1, FROM_4 = (f"choice.fewest_rows = lambda *_: {rows}" for rows in (1, 4))
 
 
@@ -34,8 +35,10 @@ ENGINES = {
     "stock": Engine({}, STOCK, ""),
     "stock next": Engine({"enforce_eager": True}, STOCK, ""),
     "broken compiler": Engine(unasked(), ANY_GPU, "", BROKEN, warnings=2),
-    "default": Engine(unasked(), {"GDN_DECODE_STRICT": "1"}, "deferred scan"),
-    "default backend": Engine(unasked() | {"gdn_prefill_backend": None}, ANY_GPU, "deferred scan"),
+    "default": Engine(unasked(), {"GDN_DECODE_STRICT": "1"}, "deferred step scan", FROM_4),
+    "default backend": Engine(
+        unasked() | {"gdn_prefill_backend": None}, ANY_GPU, "deferred scan", FROM_4
+    ),
     "turned off": Engine(unasked() | {"use_replayssm": False}, ANY_GPU, "step scan"),
     "no lean step": Engine(REPLAY, {"GDN_DECODE_LEAN_STEP": "0"}, "deferred step tokens", FROM_4),
     "uncached": Engine(

@@ -23,7 +23,7 @@ H, HV, K, V = 1, 2, 16, 16
 D = 2 * H * K + HV * V
 FLAGS = (
     *("", "--no-use-replayssm", "--use-replayssm", "--kv-offloading-size 1"),
-    "--use-replayssm --replayssm-buffer-len 64",
+    *("--use-replayssm --replayssm-buffer-len 64", "--config {}/no.yaml"),
 )
 
 
@@ -145,8 +145,9 @@ def front_end(model, private="_gdn_decode_vllm.gdn_patch.server"):
         for name in ("forecast", "wishes", "metrics")
     )
     found = {"forecasts": []}
+    Path(model, "no.yaml").write_text("use_replayssm: false")
     for flags in FLAGS:
-        forecast.main(result := f"{model}/result.json", model, *flags.split())
+        forecast.main(result := f"{model}/result.json", model, *flags.format(model).split())
         found["forecasts"].append(json.loads(Path(result).read_text()))
     from vllm.engine.arg_utils import EngineArgs
 

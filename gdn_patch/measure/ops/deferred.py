@@ -85,6 +85,7 @@ class Deferred(DeltaRuleOperation):
     launchers = (deferred.launcher,)
     variants = (FULL_READS, HALF_READS)
     rows = Rows(("mixed_qkv", "a", "b", "z", "out", "indices", "ages"))
+    allocations = 1  # for the conv's output
     slots, pools = "indices", (*POOLS, "conv_state")
 
     def applies(self, variant: Variant, layer: Layer) -> bool:

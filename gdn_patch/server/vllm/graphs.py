@@ -91,7 +91,7 @@ def attach(loaded: Loaded) -> None:
             untouched = all(getattr(config.compilation_config, name) is None for name in names)
             stock(config)
             # A copy of the config settles again, with the sizes that it now has.
-            why = add_sizes(config) if untouched else "you chose the graphs' sizes"
+            why = add_sizes(config) if untouched else "you chose graph sizes, or eager mode"
             vars(config.compilation_config).setdefault(_WHY_NOT, why)
 
         return settle

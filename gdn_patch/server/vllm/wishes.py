@@ -3,8 +3,10 @@
 vLLM's own default is a plain False. The answer travels to the workers, which decide (choice.py).
 """
 
+import importlib
 import weakref
 from argparse import ArgumentParser
+from pathlib import Path
 from typing import Any, Literal
 
 from ...hosts import vllm
@@ -19,6 +21,7 @@ _UNSAID = 0.0  # False to all of vLLM, even after `unpatch`; only its type gives
 
 # A plugin loads inside the first constructor, too late to see where its False came from.
 _said_no: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_parsers: weakref.WeakSet[ArgumentParser] = weakref.WeakSet()
 
 
 def of(config: Any) -> Wish:
@@ -39,9 +42,24 @@ def _parsing(stock: Function) -> Function:
     def add_cli_args(parser: ArgumentParser) -> ArgumentParser:
         parser = stock(parser)
         parser.set_defaults(use_replayssm=_UNSAID)
+        _parsers.add(parser)
         return parser
 
     return add_cli_args
+
+
+def _reading_files(stock: Function) -> Function:
+    """Under a subcommand, as `vllm serve` is, vLLM drops each false of a --config file."""
+
+    def load_config_file(outer: ArgumentParser, file_path: str) -> list[str]:
+        flags = stock(outer, file_path)
+        settings = importlib.import_module("yaml").safe_load(Path(file_path).read_bytes())
+        if any(settings.get(key) is False for key in ("use-replayssm", "use_replayssm")):
+            for parser in _parsers:
+                parser.set_defaults(use_replayssm=False)
+        return flags
+
+    return load_config_file
 
 
 def _constructing(stock: Function) -> Function:
@@ -69,3 +87,7 @@ def attach(loaded: Loaded) -> None:
     owner = namespace[vllm.ARGUMENTS[0]]
     rebind.method(namespace, owner, "add_cli_args", _parsing)
     rebind.method(namespace, owner, "create_engine_config", _configuring)
+    parsing = vars(importlib.import_module(loaded.row.modules["parser"]))
+    rebind.method(
+        parsing, rebind.class_with(parsing, vllm.CONFIG_FILE), vllm.CONFIG_FILE, _reading_files
+    )
