@@ -26,7 +26,6 @@ BYPASSED = {name: name for name in (PREFILL_CONV, POST_CONV, TOKENS)} | {f"fla_{
 # Methods
 DECODE = "_forward_core_decode_non_spec"
 CORE = "_forward_core"
-REPLAY_STEP = "_replayssm_decode"
 REARRANGE = "rearrange_mixed_qkv"
 OUTPUT_HANDLER = "_run_output_handler"
 CONFIG_FILE = "load_config_file"

@@ -80,14 +80,16 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
         first = self.same_bits_as or self
         return [other for other in tuning.VARIANTS.values() if first in (other, other.same_bits_as)]
 
+    def _shipped_like(self, key: AnyKey) -> list[AnyKey]:
+        """The entries for its very GPU whose schedules would fit."""
+        own = (other for other in tuning.shipped() if other.kernel == self.name)
+        return [other for other in own if other.gpu == key.gpu and key.distance(other) < math.inf]
+
     def _nearest_shipped(self, shape: ShapeT, gpu: Gpu) -> Entry | None:
-        key = self.key(shape, gpu)
-        table = {other: e for other, e in tuning.shipped().items() if other.kernel == self.name}
-        if gpu.arch == 90 and not any(other.gpu == key.gpu for other in table):
+        key, table = self.key(shape, gpu), tuning.shipped()
+        if gpu.arch == 90 and not any((k.gpu, k.kernel) == (key.gpu, self.name) for k in table):
             key = key._replace(gpu=H100)
-        alike = [
-            other for other in table if other.gpu == key.gpu and key.distance(other) < math.inf
-        ]
+        alike = self._shipped_like(key)
         return table[min(alike, key=key.distance)] if alike else None
 
     def defaults(self, shape: ShapeT, gpu: Gpu) -> Ranges[ScheduleT]:
@@ -113,9 +115,7 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
     def was_timed(self, shape: ShapeT, gpu: Gpu) -> bool:
         """On this very GPU: by the user for this shape, or by us for one like it."""
         key = self.key(shape, gpu)
-        ours = (other for other in tuning.shipped() if other.kernel == self.name)
-        alike = any(other.gpu == key.gpu and key.distance(other) < math.inf for other in ours)
-        return alike or key in tuning.users() or gpu.interpreted
+        return bool(self._shipped_like(key)) or key in tuning.users() or gpu.interpreted
 
     def origin(self, shape: ShapeT, gpu: Gpu) -> str | None:
         """Where the schedules come from, if they were timed for this very GPU and shape."""

@@ -11,12 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...hosts import vllm
-from .. import rebind
 from ..routing import kernels
 from ..seam import Loaded
 from . import folds, norm
-from .layer import DECODES_TAKEN, channels_first, core_arguments, trial_arguments
+from .layer import (
+    DECODES_TAKEN,
+    channels_first,
+    core_arguments,
+    metadata_of,
+    replace_core,
+    trial_arguments,
+    usual_core,
+    usual_core_with,
+)
 
 _PROMPTS = "_gdn_decode_prompts"  # on a step's metadata, which the layers of a cache group share
 
@@ -51,16 +58,11 @@ class Core:
         self, layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor
     ) -> None:
         context, batch = self.namespace["get_forward_context"](), (mixed_qkv, b, a, core_attn_out)
-        every, usual = context.attn_metadata, getattr(type(layer), vllm.CORE)
-        metadata: Any = every.get(layer.prefix) if isinstance(every, dict) else None
+        metadata = metadata_of(layer, context)
         if not (rows := self.rows_to_defer(metadata)):
-            return usual(layer, *batch)
+            return usual_core(layer, *batch)
         if metadata.num_prefills:  # first, as vLLM's prefill writes all rows of the output
-            every[layer.prefix] = _without_decodes(metadata)
-            try:
-                usual(layer, *batch)
-            finally:
-                every[layer.prefix] = metadata
+            usual_core_with(_without_decodes(metadata), layer, context, *batch)
         slots = metadata.non_spec_state_indices_tensor[:rows]
         qkv, b, a, out = (tensor[: len(slots)] for tensor in batch)
         normed = not metadata.num_prefills and self.norm.is_ours(layer, context)
@@ -92,4 +94,4 @@ def try_kernels(layer: Any, loaded: Loaded, half_reads: bool) -> None:
 def take_over(layers: Sequence[Any], core: Core) -> None:
     for layer in layers:
         layer.use_replayssm = False  # or vLLM would plan flushes of its own
-        rebind.on_instance(layer, vllm.CORE, lambda _: lambda *a, **named: core.run(*a, **named))
+        replace_core(layer, core.run)

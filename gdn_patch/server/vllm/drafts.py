@@ -13,7 +13,7 @@ from ...hosts import vllm
 from ..routing import kernels
 from ..seam import Loaded
 from . import norm
-from .layer import core_arguments
+from .layer import core_arguments, metadata_of, usual_core, usual_core_with
 
 CORE = "_gdn_decode_drafts"  # on a layer
 _SPLIT = "_gdn_decode_split"  # on a step's metadata, which the layers of a cache group share
@@ -57,15 +57,14 @@ class Core:
         self, layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor
     ) -> None:
         context, batch = self.namespace["get_forward_context"](), (mixed_qkv, b, a, core_attn_out)
-        every, usual = context.attn_metadata, getattr(type(layer), vllm.CORE)
-        metadata = every.get(layer.prefix) if isinstance(every, dict) else None
+        metadata = metadata_of(layer, context)
         if metadata is not None and metadata.num_decodes:
             raise RuntimeError(
                 "vLLM planned a decode step without speculation, whose kernel cannot read "
                 "gdn-decode's rings. Start the server with --no-use-replayssm."
             )
         if metadata is None or metadata.spec_sequence_masks is None:
-            return usual(layer, *batch)
+            return usual_core(layer, *batch)
         split = _split_of(metadata, layer.num_spec + 1)
         if not split.prompts:
             normed = self.norm.is_ours(layer, context)
@@ -78,11 +77,7 @@ class Core:
         parts = in_order if split.in_order else parts
         decodes, prompts = ([tensor[part] for tensor in batch] for part in parts)
         self._verify(layer, split, *decodes)
-        every[layer.prefix] = split.prompts
-        try:
-            usual(layer, *prompts)
-        finally:
-            every[layer.prefix] = metadata
+        usual_core_with(split.prompts, layer, context, *prompts)
         if not split.in_order:  # so the parts were copies
             core_attn_out[parts[0]], core_attn_out[parts[1]] = decodes[-1], prompts[-1]
         return None

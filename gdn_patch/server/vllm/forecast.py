@@ -17,6 +17,7 @@ from .. import rebind
 from ..routing import Gpu
 from ..seam import Loaded
 from . import building, choice, features, lean, wishes
+from .layer import is_gdn_model
 
 _ROW = vllm.VLLM.rows[-1]
 
@@ -49,7 +50,7 @@ def _config(command_line: list[str]) -> Any:
 def stand_in(loaded: Loaded, config: Any) -> Any:
     """A layer without weights, which has what the verdicts read."""
     model, namespace = config.model_config.hf_text_config, loaded.namespace
-    if not hasattr(model, "linear_num_value_heads"):
+    if not is_gdn_model(config):
         raise PatchError("This model has no Gated DeltaNet layers, so gdn-decode does nothing")
     layer: Any = object.__new__(rebind.class_with(namespace, vllm.DECODE))
     beta_scale = 2.0 if getattr(model, "linear_allow_neg_eigval", False) else 1.0

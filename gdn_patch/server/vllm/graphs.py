@@ -23,7 +23,7 @@ from ..rebind import Function
 from ..routing import Gpu
 from ..seam import Loaded
 from . import workers
-from .layer import layers_in
+from .layer import is_gdn_model, layers_in
 
 # A step is padded to the next one. Matrix products go by tiles of about 128 rows anyway.
 SIZES = (8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, *range(512, 2049, 128))
@@ -56,7 +56,7 @@ def _add_sizes(config: Any) -> str | None:
     prefill = compilation.prefill_cudagraph_capture_token_sizes
     if not prefill or not compilation.cudagraph_mode.mixed_mode():
         return "vLLM captures no graphs for prompts"
-    if not hasattr(config.model_config.hf_text_config, "linear_num_value_heads"):
+    if not is_gdn_model(config):
         return "the model is of another kind"
     if not workers.are_all_ours(config) or config.parallel_config.data_parallel_size > 1:
         return "they need one node, vLLM's own workers and no data parallelism"

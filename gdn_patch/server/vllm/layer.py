@@ -16,6 +16,10 @@ from ..seam import Loaded
 DECODES_TAKEN = "_gdn_decode_decodes_taken"  # on a step's metadata, if its decode rows are padding
 
 
+def is_gdn_model(config: Any) -> bool:
+    return hasattr(config.model_config.hf_text_config, "linear_num_value_heads")
+
+
 def layers_in(config: Any) -> list[Any]:
     layers = config.compilation_config.static_forward_context.values()
     return [layer for layer in layers if hasattr(layer, vllm.DECODE)]
@@ -62,6 +66,32 @@ def trial_arguments(layer: Any) -> tuple[tuple[Any, ...], list[Tensor], Tensor]:
     qkv, gate = zeros(1, 2 * H * K + HV * V, dtype=dtype), zeros(1, HV, dtype=dtype)
     weights = (zeros(HV, dtype=weight.dtype) for weight in (layer.A_log, layer.dt_bias))
     return (qkv, gate, gate, *weights, 1.0), pools, zeros(1, HV, V, dtype=dtype)
+
+
+def metadata_of(layer: Any, context: Any) -> Any:
+    """None in a dummy run that leaves the layer out."""
+    every = context.attn_metadata
+    return every.get(layer.prefix) if isinstance(every, dict) else None
+
+
+def usual_core(layer: Any, *batch: Tensor) -> None:
+    """That of its class, past `replace_core`."""
+    getattr(type(layer), vllm.CORE)(layer, *batch)
+
+
+def usual_core_with(metadata: Any, layer: Any, context: Any, *batch: Tensor) -> None:
+    """As if the step had this metadata."""
+    every = context.attn_metadata
+    whole, every[layer.prefix] = every[layer.prefix], metadata
+    try:
+        usual_core(layer, *batch)
+    finally:
+        every[layer.prefix] = whole
+
+
+def replace_core(layer: Any, run: rebind.Function) -> None:
+    """Of one built layer, for as long as it lives."""
+    rebind.on_instance(layer, vllm.CORE, lambda _: lambda *a, **named: run(*a, **named))
 
 
 def replace_method(layer: Loaded, name: str, wrap: rebind.Wrap) -> None:

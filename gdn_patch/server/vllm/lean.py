@@ -22,7 +22,14 @@ from ..rebind import Function
 from ..routing import Arguments, Gpu, kernels, ours_runs, wants_invariance
 from ..seam import Loaded
 from . import graphs, tables
-from .layer import DECODES_TAKEN, core_arguments, methods, replace_method, shape_of_layer
+from .layer import (
+    DECODES_TAKEN,
+    core_arguments,
+    metadata_of,
+    methods,
+    replace_method,
+    shape_of_layer,
+)
 
 _PLAN = "_gdn_decode_lean"  # on a layer
 REQUESTED = "_gdn_decode_backend"  # on its prefill operator
@@ -126,8 +133,7 @@ class _Core:
     def run(
         self, layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor
     ) -> None:
-        every = self.get_context().attn_metadata
-        metadata = every.get(layer.prefix) if isinstance(every, dict) else None
+        metadata = metadata_of(layer, self.get_context())
         batch = mixed_qkv, a, b, core_attn_out
         if metadata is None or not (arguments := self.prompts(layer, metadata, batch)):
             tables.fill_in(metadata)

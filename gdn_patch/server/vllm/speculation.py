@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
-from ...hosts import vllm
-from .. import rebind
 from ..routing import kernels
 from ..seam import Loaded
 from . import drafts, folds, trackers
-from .layer import trial_arguments
+from .layer import replace_core, trial_arguments
 
 
 def try_kernels(layer: Any, loaded: Loaded, half_reads: bool) -> None:
@@ -34,4 +32,4 @@ def take_over(layer: Any, loaded: Loaded, half_reads: bool) -> None:
     layer.enable_fused_gdn_spec_decode, layer.gdn_decode_kernel = False, "triton"
     vars(layer)["A"] = layer.A_log
     vars(layer)[drafts.CORE] = core = drafts.Core(loaded, half_reads)
-    rebind.on_instance(layer, vllm.CORE, lambda _: lambda *a, **named: core.run(*a, **named))
+    replace_core(layer, core.run)

@@ -11,6 +11,7 @@ from ...hosts import vllm
 from .. import rebind
 from ..rebind import Function
 from ..seam import Loaded
+from .layer import is_gdn_model
 
 
 def attach(frontend: Loaded) -> None:
@@ -22,7 +23,7 @@ def attach(frontend: Loaded) -> None:
             if (
                 engine.output_handler is not None
                 or vllm.OUTPUTS_AT_ONCE in os.environ
-                or not hasattr(config.model_config.hf_text_config, "linear_num_value_heads")
+                or not is_gdn_model(config)
             ):
                 return stock(engine)
             most = max(

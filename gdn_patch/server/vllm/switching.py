@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from ...board import Verdict
 from ...hosts import vllm
 from .. import rebind
 from ..fallback import say_once, withdraw
@@ -30,10 +29,6 @@ def _try_kernels(layer: Any, loaded: Loaded, halved: bool) -> None:
         qwen3_next.count_rings_in_pages(loaded.row)
     core = speculation if layer.vllm_config.num_speculative_tokens else deferred
     core.try_kernels(layer, loaded, halved)
-
-
-def _halved(layer: Any, loaded: Loaded) -> bool:
-    return half_reads.verdict(layer, loaded, Verdict("on", "")).is_on
 
 
 def _cannot_run(error: Exception) -> str:
@@ -56,7 +51,7 @@ def _turns_on(layer: Any, loaded: Loaded, model: torch.nn.Module, device: torch.
     try:
         if wanted := choice.by_gpu(layer, kernels.launch.gpu_of(device)).is_on:
             config.cache_config.use_replayssm = True  # from which the layer takes its shapes
-            _try_kernels(layer, loaded, _halved(layer, loaded))
+            _try_kernels(layer, loaded, half_reads.run_if_deferring(layer, loaded))
             why = _lacks_memory(layer, model, device)
     except Exception as error:
         why, level = _cannot_run(error), logging.WARNING
@@ -74,7 +69,7 @@ def _serve_request(layer: Any, loaded: Loaded) -> None:
     if not verdict.is_on:
         return withdraw(vllm.VLLM, vllm.DEFERRED_WRITES, verdict.why, logging.WARNING)
     try:
-        _try_kernels(layer, loaded, halved := _halved(layer, loaded))
+        _try_kernels(layer, loaded, halved := half_reads.run_if_deferring(layer, loaded))
     except Exception as error:
         why = choice.when_asked_in_vain(layer, _cannot_run(error)).why
         return withdraw(vllm.VLLM, vllm.DEFERRED_WRITES, why, logging.WARNING)
@@ -92,7 +87,7 @@ def _settle(layers: Sequence[Any], model: torch.nn.Module, device: torch.device)
         choice.by_config(layer, loaded) or not _turns_on(layer, loaded, model, device)
     ):
         return None
-    halved = _halved(layer, loaded)
+    halved = half_reads.run_if_deferring(layer, loaded)
     say_once(vllm.VLLM, f"defers writes{', with half reads' * halved}")
     if config.num_speculative_tokens:
         for layer in layers:
