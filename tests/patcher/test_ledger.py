@@ -6,6 +6,7 @@ The layer and its hooks are real. The kernels are their references, so that runs
 import random
 from collections import Counter
 from types import SimpleNamespace as Bag
+from unittest import mock
 
 import numpy
 import pytest
@@ -15,7 +16,7 @@ import gdn_decode
 from gdn_decode import reference
 from gdn_patch.hosts import vllm
 from gdn_patch.measure.accuracy import in_float64
-from gdn_patch.server.vllm import choice, folds
+from gdn_patch.server.vllm import choice, folds, ledger
 from support import stub_worker, stubs
 from support.numerics import DEVICE, slots
 from support.stub_worker import BLOCK, config
@@ -64,10 +65,11 @@ class Runner(stub_worker.Worker):
         torch.testing.assert_close(found, exact, rtol=0, atol=1e-4)
         self.seen[reader] += 1
 
-    def step(self):
+    def step(self, lengths=None):
         chosen = self.random.sample(range(ROWS), self.random.choice([1, 2, 3, 4, 4, 4, 4, 4]))
-        lengths = {row: self.random.choice([1] * 15 + [3]) for row in chosen}
-        rows = sorted(chosen, key=lambda row: lengths[row] > 1 or not self.computed[row])
+        chosen = sorted(chosen) if self.random.random() < 0.5 else chosen
+        lengths = lengths or {row: self.random.choice([1] * 15 + [3]) for row in chosen}
+        rows = sorted(lengths, key=lambda row: lengths[row] > 1 or not self.computed[row])
         counts, before = numpy.array([lengths[row] for row in rows]), self.computed[rows]
         decodes = int(((counts == 1) & (before > 0)).sum())
         batch = Bag(idx_mapping_np=numpy.array(rows), num_scheduled_tokens=counts)
@@ -128,6 +130,15 @@ def test_no_token_is_lost(runner, seed, policy):
     for _ in range(200):
         runner.step()
     assert len(runner.seen) == 6 + (policy == "priority") and min(runner.seen.values()) > 1
+
+
+def test_while_the_same_rows_decode_nothing_is_copied_to_the_gpu(runner, monkeypatch):
+    runner.start(0, "fcfs")
+    monkeypatch.setattr(runner.random, "random", lambda: 1)  # no request ends
+    monkeypatch.setattr(ledger, "_staged", staged := mock.Mock(wraps=ledger._staged))
+    for _ in range(BLOCK - 1):
+        runner.step(dict.fromkeys(range(ROWS), 1))
+    assert runner.seen["deferred", False] == BLOCK - 2 > 1 == staged.call_count
 
 
 def test_without_the_folds_some_would_be(runner, monkeypatch):

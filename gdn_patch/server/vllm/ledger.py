@@ -37,12 +37,13 @@ class Ledger:
         self.leaving: tuple[str, int] | None = None
         self.batch: Any = None  # of the real step in progress
         self.due = _NONE  # after that step
+        self.aged = b""  # the last ages that were sent to the GPU, each plus 1
         # Such a scheduler may cancel a block's last step after it has cached the block.
         scheduler = state.vllm_config.scheduler_config
         self.steps_early = int(scheduler.policy != "fcfs" or bool(scheduler.scheduler_cls))
 
     def fold(self, requests: Requests) -> None:
-        if not len(requests := requests[self.ages[requests] > 0]):
+        if not len(requests) or not len(requests := requests[self.ages[requests] > 0]):
             return
         length = self.layers[0].kv_cache[2].shape[2]
         entries = kernels.deferred.entries_of(self.ages[requests], length)
@@ -75,6 +76,14 @@ class Ledger:
         if input_batch.has_prefill:
             self.fold(input_batch.idx_mapping_np[input_batch.num_scheduled_tokens > 1])
 
+    def send(self, ages: NDArray[numpy.int32]) -> None:
+        """Most steps only count on. A copy at each would cost a small batch more than it gains."""
+        if ages.tobytes() == self.aged:
+            self.core.ages.add_(1)
+        else:
+            self.core.ages[: len(ages)].copy_(_staged(ages, self.device), non_blocking=True)
+        self.aged = (ages + 1).tobytes()
+
     def plan_step(self, batch: Any, every: dict[str, Any]) -> None:
         if not len(self.core.ages):  # once, as graphs hold it; not earlier, where sleep frees it
             self.core.ages = torch.zeros(len(self.ages), dtype=torch.int32, device=self.device)
@@ -85,9 +94,8 @@ class Ledger:
         self.fold(batch.idx_mapping_np[rows:])
         if not len(requests := batch.idx_mapping_np[:rows]):
             return
-        ages = _staged(self.ages[requests], self.device)
-        self.core.ages[: len(ages)].copy_(ages, non_blocking=True)
-        self.ages[requests] += 1
+        self.send(ages := self.ages[requests])
+        self.ages[requests] = ages + 1
         if unit := metadata.replayssm_align_block_size:  # 0 without prefix caching
             positions = batch.num_computed_tokens_np[: len(requests)]
             self.columns[requests] = positions // self.block_size
