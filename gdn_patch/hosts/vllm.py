@@ -40,6 +40,7 @@ ALLOCATION = (  # the first calls the others, on each cache group
     *("allocate_new_blocks", "cache_blocks"),
 )
 
+FLASH_METADATA = "FlashAttentionMetadataBuilder"
 HYBRID_DEFAULTS = "HybridAttentionMambaModelConfig"
 QWEN3_NEXT, QWEN3_NEXT_TYPE = "Qwen3NextForCausalLM", "qwen3_next"
 ARGUMENTS = ("EngineArgs", "AsyncEngineArgs")
@@ -78,6 +79,9 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
             "scheduler": "vllm.v1.core.sched.scheduler",
             "frontend": "vllm.v1.engine.async_llm",
             "config": "vllm.config.vllm",
+            "compilation config": "vllm.config.compilation",
+            "graphs": "vllm.v1.worker.gpu.cudagraph_utils",
+            "flash attention": "vllm.v1.attention.backends.flash_attn",
             "model defaults": "vllm.model_executor.models.config",
             "worker": WORKER.rpartition(".")[0],
             "scheduler config": "vllm.config.scheduler",
@@ -237,6 +241,11 @@ LARGER_GRAPHS = Replacement(
         HostCode("config", "_split_cudagraph_capture_sizes"),
         HostCode("config", "try_verify_and_update_config"),  # imports the model defaults
         HostCode("worker", MEMORY),
+        # No full graph may be wider than the steps for which FlashAttention fixes its splits.
+        HostCode("config", "get_varlen_decode_cudagraph_token_sizes"),
+        HostCode("compilation config", "decode_cudagraph_capture_max_tokens"),
+        HostCode("graphs", "_init_candidates"),
+        HostCode("flash attention", FLASH_METADATA),
     ),
     LEAN_STEP.name,
     forcible=False,

@@ -24,6 +24,16 @@ def settle(config):
     compilation.max_prefill_cudagraph_capture_tokens = max(sizes, default=0)
 
 
+def mixed(mode):
+    return SimpleNamespace(mixed_mode=lambda: SimpleNamespace(name=mode))
+
+
+class FlashMetadata:
+    def __init__(self, compilation):
+        self.compilation_config = compilation
+        self.max_cudagraph_size = compilation.max_cudagraph_capture_size
+
+
 @pytest.fixture
 def start(monkeypatch, caplog):
     """Gives the sizes that a worker captures, and the bytes left for its cache. PART__FIELD=..."""
@@ -47,7 +57,7 @@ def start(monkeypatch, caplog):
         layer.get_state_shape, layer.get_state_dtype = lambda: [(1 << 19,)], lambda: [torch.float32]
         parts = {
             "compilation": dict.fromkeys((*graphs._SIZE_SETTINGS, *graphs._DECODE_SETTINGS))
-            | {"cudagraph_mode": SimpleNamespace(mixed_mode=lambda: True)}
+            | {"cudagraph_mode": mixed("PIECEWISE")}
             | {"static_forward_context": {"0": layer}},
             "parallel": {"worker_cls": "auto", "distributed_executor_backend": "uni"}
             | {"nnodes": 1, "data_parallel_size": 1, "data_parallel_size_local": 1},
@@ -65,6 +75,9 @@ def start(monkeypatch, caplog):
         world = SimpleNamespace(get_world_group=lambda: SimpleNamespace(world_size=1))
         monkeypatch.setitem(sys.modules, "vllm.distributed", world)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, free))
+        builder = type("Builder", (), {"__init__": FlashMetadata.__init__})
+        flash = SimpleNamespace(**{vllm.FLASH_METADATA: builder})
+        monkeypatch.setitem(sys.modules, ROW.modules["flash attention"], flash)
         graphs.attach(Loaded(vllm.VLLM, ROW, [], {}))
         getattr(config, vllm.GRAPH_SIZES)()
         graphs.watch_memory(ROW, lambda *_: gains)
@@ -72,6 +85,7 @@ def start(monkeypatch, caplog):
         sizes = compilation.prefill_cudagraph_capture_token_sizes
         assert compilation.cudagraph_capture_sizes == sizes
         assert compilation.max_cudagraph_capture_size == max(sizes, default=0)
+        run.attention = builder(compilation)
         return sizes, left
 
     caplog.set_level(logging.INFO)
@@ -83,6 +97,21 @@ def start(monkeypatch, caplog):
 def test_default_sizes_are_raised_and_paid_for_by_the_cache(start, caplog):
     assert start() == ([*STOCK, *range(640, 2049, 128)], 50 * GIB - graphs.COST_BYTES)
     assert "raises the prefill graphs from 512 to 2048 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "splits_up_to", "widest_decode"),
+    [
+        ({}, 512, 512),
+        ({"stock": [1, 1024]}, 1024, 1024),
+        ({"compilation__cudagraph_mode": mixed("FULL")}, 2048, None),
+        ({"gains": False}, 512, None),
+    ],
+)
+def test_attention_takes_scratch_for_full_graphs_only(start, changes, splits_up_to, widest_decode):
+    start(**changes)
+    assert start.attention.max_cudagraph_size == splits_up_to
+    assert start.attention.compilation_config.max_decode_cudagraph_capture_tokens == widest_decode
 
 
 def test_no_graph_is_larger_than_a_step_and_a_fixed_cache_keeps_its_size(start):

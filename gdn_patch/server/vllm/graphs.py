@@ -38,6 +38,7 @@ _DECODE_SETTINGS = (
 )
 _STOCK = "_gdn_decode_stock_sizes"  # on the compilation config, which is pickled for the workers
 _WHY_NOT = "_gdn_decode_why_no_graphs"  # likewise; None if sizes were added
+_WIDEST_FULL = "_gdn_decode_widest_full_graph"  # likewise, in a worker that keeps our sizes
 _NO_FIGURES = "there are no figures for this GPU"
 
 SPARE_BYTES = 4 << 30  # for all graphs, ours and vLLM's, and for a step's scratch memory
@@ -120,6 +121,29 @@ def _why_not(gains: Callable[..., bool], worker: Any, for_cache: int) -> str | N
     return None
 
 
+def _splitting_as_stock(stock: Function) -> Function:
+    def init(builder: Any, *arguments: Any, **named: Any) -> None:
+        stock(builder, *arguments, **named)
+        if widest := vars(builder.compilation_config).get(_WIDEST_FULL):
+            builder.max_cudagraph_size = widest
+
+    return init
+
+
+def _keep_attention_as_it_was(row: Row, compilation: Any) -> None:
+    """Up to the largest graph, FlashAttention 3 takes scratch for 32 copies of its output.
+
+    Only full graphs need that, and at 2,048 tokens it would be a GiB that nobody counted.
+    """
+    module = sys.modules.get(row.modules["flash attention"])
+    if module and compilation.cudagraph_mode.mixed_mode().name == "PIECEWISE":
+        widest = vars(compilation)[_WIDEST_FULL] = compilation.max_cudagraph_capture_size
+        given = compilation.max_decode_cudagraph_capture_tokens
+        compilation.max_decode_cudagraph_capture_tokens = min(given or widest, widest)
+        builder = getattr(module, vllm.FLASH_METADATA)
+        rebind.method(vars(module), builder, "__init__", _splitting_as_stock)
+
+
 def watch_memory(row: Row, gains: Callable[[Any, torch.device], bool]) -> None:
     why_not = or_stock(
         vllm.VLLM, vllm.LARGER_GRAPHS, partial(_why_not, gains), lambda *_: "see above"
@@ -139,6 +163,7 @@ def watch_memory(row: Row, gains: Callable[[Any, torch.device], bool]) -> None:
                 say_once(vllm.VLLM, f"adds no prefill graphs: {why}")
                 BOARD.withdraw(vllm.LARGER_GRAPHS.name, why)
                 return for_cache
+            _keep_attention_as_it_was(row, compilation)
             _swap(compilation, larger)
             say_once(
                 vllm.VLLM,
