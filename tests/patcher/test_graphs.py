@@ -28,10 +28,9 @@ def mixed(mode):
     return SimpleNamespace(mixed_mode=lambda: SimpleNamespace(name=mode))
 
 
-class FlashMetadata:
-    def __init__(self, compilation):
-        self.compilation_config = compilation
-        self.max_cudagraph_size = compilation.max_cudagraph_capture_size
+def build_flash_metadata(builder, compilation):
+    builder.compilation_config = compilation
+    builder.max_cudagraph_size = compilation.max_cudagraph_capture_size
 
 
 @pytest.fixture
@@ -75,7 +74,7 @@ def start(monkeypatch, caplog):
         world = SimpleNamespace(get_world_group=lambda: SimpleNamespace(world_size=1))
         monkeypatch.setitem(sys.modules, "vllm.distributed", world)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, free))
-        builder = type("Builder", (), {"__init__": FlashMetadata.__init__})
+        builder = type("Builder", (), {"__init__": build_flash_metadata})
         flash = SimpleNamespace(**{vllm.FLASH_METADATA: builder})
         monkeypatch.setitem(sys.modules, ROW.modules["flash attention"], flash)
         graphs.attach(Loaded(vllm.VLLM, ROW, [], {}))

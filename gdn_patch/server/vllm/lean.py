@@ -116,7 +116,7 @@ def verdict(layer: Any, gpu: Gpu | None) -> Verdict:
         return Verdict("off", why)
     if gpu is None and not forced:
         return UNDECIDED
-    if gpu and not any(_ranges(shape_of_layer(layer), gpu).values):
+    if gpu and not gains_from_graphs(layer, gpu):
         return Verdict("off", UNMEASURED, f"on: `tune`, or {switch}=1")
     return Verdict("on", "steps that hold a prompt take four launches a layer", f"off: {switch}=0")
 

@@ -76,13 +76,15 @@ class Ledger:
         if input_batch.has_prefill:
             self.fold(input_batch.idx_mapping_np[input_batch.num_scheduled_tokens > 1])
 
-    def send(self, ages: NDArray[numpy.int32]) -> None:
+    def send_and_advance(self, requests: Requests) -> None:
         """Most steps only count on. A copy at each would cost a small batch more than it gains."""
+        ages = self.ages[requests]
         if ages.tobytes() == self.aged:
             self.core.ages.add_(1)
         else:
             self.core.ages[: len(ages)].copy_(_staged(ages, self.device), non_blocking=True)
-        self.aged = (ages + 1).tobytes()
+        self.ages[requests] = older = ages + 1
+        self.aged = older.tobytes()
 
     def plan_step(self, batch: Any, every: dict[str, Any]) -> None:
         if not len(self.core.ages):  # once, as graphs hold it; not earlier, where sleep frees it
@@ -94,8 +96,7 @@ class Ledger:
         self.fold(batch.idx_mapping_np[rows:])
         if not len(requests := batch.idx_mapping_np[:rows]):
             return
-        self.send(ages := self.ages[requests])
-        self.ages[requests] = ages + 1
+        self.send_and_advance(requests)
         if unit := metadata.replayssm_align_block_size:  # 0 without prefix caching
             positions = batch.num_computed_tokens_np[: len(requests)]
             self.columns[requests] = positions // self.block_size
