@@ -15,7 +15,7 @@ FALLBACK = "stock_takes_every_other_step"
 SCENARIOS = [
     *("small_and_large_batches", "arrivals", "prefix_hits", "hits_on_a_snapshot"),
     *("hits_on_a_prompts_checkpoint", "long_prompts_in_chunks", FALLBACK),
-    *("one_token_chunks", "preemption", "aborts", "streaming_input"),
+    *("one_token_chunks", "preemption", "aborts", "streaming_input", "a_large_step"),
 ]
 CONTROLS = ["one_token_chunks", "streaming_input", "hits_on_a_snapshot"]
 STOCK, ANY_GPU = {"GDN_DECODE_DISABLE": "1"}, {"GDN_DECODE_DEFERRED_WRITES": "1"}
@@ -63,6 +63,8 @@ def reports(tmp_path_factory):
         scenarios = SCENARIOS + [f"{s}_unfolded" for s in CONTROLS if name == "every batch"]
         job = models["next" in name], engine.options, engine.variables, scenarios, engine.setup
         jobs[name] = engines.Job(*job)
+    unlimited = "graphs._keep_attention_as_it_was = mock.Mock()"
+    jobs["unlimited"] = jobs["default"]._replace(scenarios=["a_large_step"], setup=unlimited)
     return engines.Reports(jobs, tmp_path_factory.mktemp("engines"))
 
 
@@ -83,6 +85,17 @@ def test_tokens_are_as_close_to_fp32_as_stocks(reports, name, scenario):
 def test_that_comparison_notices_a_missing_fold(reports, scenario):
     spoilt = reports.errors("every batch", f"{scenario}_unfolded")
     assert not as_close_as(spoilt, reports.errors("stock", scenario))
+
+
+def test_larger_graphs_take_no_more_scratch_than_stock(reports):
+    ours, stock, unlimited = (
+        reports(name)["scenarios"]["a_large_step"]["count"]
+        for name in ("default", "stock", "unlimited")
+    )
+    print("bytes of scratch:", ours, stock, unlimited)
+    assert ours <= stock
+    if "FlashAttention version 3" in reports("stock")["log"]:
+        assert unlimited > 2 * stock
 
 
 @pytest.mark.parametrize("name", ENGINES)

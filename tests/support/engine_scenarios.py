@@ -102,6 +102,16 @@ def long_prompts_in_chunks(driver):
         driver.run()
 
 
+def a_large_step(driver):
+    """Past vLLM's own graphs. Gives the bytes of scratch that it took."""
+    for _ in range(8):
+        driver.add(driver.prompt(120), 12)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    driver.run()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def stock_takes_every_other_step(driver):
     """Gives the number of calls that were left to it."""
     for length in (20, 460, 333, 1, driver.block + 9):
