@@ -5,6 +5,9 @@
 FLAGS must make the cache small enough to preempt. Nothing else may use the GPU, which must also
 hold the model in fp32. It fails unless every request succeeds with finite log-probabilities, memory
 is flat, and fixed prompts are as close to fp32 transformers afterwards as before.
+
+FlashAttention 3's scratch grows now and then, in stock too, and so does any step's with a new
+largest batch. To see a leak, add `--attention-backend TRITON_ATTN --max-num-batched-tokens 2048`.
 """
 
 import argparse
