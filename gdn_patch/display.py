@@ -164,7 +164,7 @@ def benched(report: dict[str, Any], host: str) -> None:
     for kernel, group in itertools.groupby(report["cells"], lambda cell: cell["kernel"]):
         cells = list(group)
         names = list(dict.fromkeys(name for cell in cells for name in cell["us"]))
-        ratios = [name for name in ("stock", "fla", "copy") if name in names]
+        ratios = [name for name in ("stock", "fla", "flash", "triton", "copy") if name in names]
         numbers = ("batch", *names, *(f"{name}/ours" for name in ratios))
         labels = [name for name in cells[0] if name not in _CELL_FIELDS]
         table = _table(labels, numbers, f"{kernel}: microseconds per layer")

@@ -9,6 +9,8 @@ TOKENS = "fused_sigmoid_gating_delta_rule_update"
 CONV = "causal_conv1d_update"
 NORM = "fused_gdn_gated_rms_norm"
 NORM_AND_QUANT = "_fused_gdn_gated_rms_norm_quant"
+UNIFIED, FLASH = "unified_attention", "flash_attn_varlen_func"
+TRITON_BACKEND, FLASH_BACKEND = "triton attention", "flash attention"  # roles
 REGISTRY = "get_prometheus_registry"
 COPY_FUNCTIONS = "_get_mamba_gpu_state_copy_funcs"
 CONV_TABLES = "compute_causal_conv1d_metadata"
@@ -54,12 +56,19 @@ _OLD_FLA = f"{_LAYERS}.fla.ops"
 _NEW_FLA = "vllm.third_party.flash_linear_attention.ops"
 
 
+def attention_rival(flash_version: int | None) -> str:
+    """What a tuning table calls the host's function: FlashAttention's, or for None Triton's."""
+    return f"vllm, flash {flash_version}" if flash_version else "vllm, triton"
+
+
 def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
     modules = {
         "fla": f"{fla}.fused_recurrent",
         "tokens": f"{fla}.fused_sigmoid_gating",
         "layer": layer,
         "conv": f"{_LAYERS}.mamba.ops.causal_conv1d",
+        TRITON_BACKEND: "vllm.v1.attention.backends.triton_attn",
+        FLASH_BACKEND: "vllm.v1.attention.backends.flash_attn",
     }
     if since >= (0, 23):
         modules |= {
@@ -81,7 +90,6 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
             "config": "vllm.config.vllm",
             "compilation config": "vllm.config.compilation",
             "graphs": "vllm.v1.worker.gpu.cudagraph_utils",
-            "flash attention": "vllm.v1.attention.backends.flash_attn",
             "model defaults": "vllm.model_executor.models.config",
             "worker": WORKER.rpartition(".")[0],
             "scheduler config": "vllm.config.scheduler",
@@ -245,7 +253,7 @@ LARGER_GRAPHS = Replacement(
         HostCode("config", "get_varlen_decode_cudagraph_token_sizes"),
         HostCode("compilation config", "decode_cudagraph_capture_max_tokens"),
         HostCode("graphs", "_init_candidates"),
-        HostCode("flash attention", FLASH_METADATA),
+        HostCode(FLASH_BACKEND, FLASH_METADATA),
     ),
     LEAN_STEP.name,
     forcible=False,

@@ -33,7 +33,9 @@ def _with_copies(workload: Workload, moved: int) -> Workload:
 def _cell(
     operation: Operation, benchmark: Benchmark, layer: AnyLayer, batch: int, stock: Stock | None
 ) -> Cell:
-    moved = operation.bytes_moved(benchmark.variant, layer, batch)
+    moved = (benchmark.bytes_moved or partial(operation.bytes_moved, benchmark.variant))(
+        layer, batch
+    )
     try:
         workload = benchmark.workload(layer, batch, stock)
         times = timing.graph_microseconds(
@@ -43,7 +45,8 @@ def _cell(
         times = {}
     if "memcpy" in times:
         times["copy"] = min(times["copy"], times.pop("memcpy"))
-    served = operation.served(benchmark.variant, layer, batch, stock if "stock" in times else None)
+    compared = {"stock", *operation.rivals(layer, stock)} & times.keys()
+    served = operation.served(benchmark.variant, layer, batch, stock if compared else None)
     times = {"ours": times[served.ours], **times} if times else {}
     return {
         "kernel": benchmark.name,
@@ -76,7 +79,7 @@ def cells(
         for operation in layers
         for benchmark in operation.benchmarks(stock)
         for layer in layers[operation]
-        for batch in batches or operation.benchmark_batches
+        for batch in batches or benchmark.batches or operation.benchmark_batches
     ]
 
 

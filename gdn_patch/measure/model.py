@@ -62,6 +62,7 @@ class Choice:
     tp: int = 1
     heads: Sequence[str] = ()
     states: Sequence[str] = ()
+    fp8_cache: bool = False
 
     def __post_init__(self) -> None:
         if self.model and self.heads:

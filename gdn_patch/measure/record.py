@@ -62,17 +62,18 @@ class Rows:
 
 @dataclass(frozen=True)
 class Sequences(Rows):
-    """A row is a sequence of `cu_seqlens`, and `names` have its tokens on their first axis."""
+    """A row is a sequence of `starts`, and `names` have its tokens on their first axis."""
 
     per_sequence: tuple[str, ...]
+    starts: str = "cu_seqlens"
 
     def first(self, count: int, x: Arguments) -> Arguments:
-        starts = x["cu_seqlens"][: count + 1]
+        starts = x[self.starts][: count + 1]
         tables = {name: x[name][:count] for name in self.per_sequence if name in x}
-        return super().first(int(starts[-1]), x) | tables | {"cu_seqlens": starts}
+        return super().first(int(starts[-1]), x) | tables | {self.starts: starts}
 
     def select(self, rows: slice, x: Arguments, tensor: Tensor) -> Tensor:
-        starts = x["cu_seqlens"].tolist()
+        starts = x[self.starts].tolist()
         first, end, _ = rows.indices(len(starts) - 1)
         return tensor[starts[first] : starts[end]]
 
@@ -89,6 +90,8 @@ class Benchmark(NamedTuple):
     variant: Variant[Any, Any]
     workload: Callable[..., Workload]  # of (layer, batch, stock, *, room)
     beside_a_copy: bool = False  # of as many bytes as the operation moves
+    batches: tuple[int, ...] = ()  # these two stand in for the operation's
+    bytes_moved: Callable[[Any, int], int] | None = None
 
 
 class Served(NamedTuple):
@@ -187,6 +190,10 @@ class Operation(ABC, Generic[LayerT]):
 
     def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
         return [Target(b.workload) for b in self.benchmarks(stock) if b.variant is variant]
+
+    def rivals(self, layer: LayerT, stock: Stock | None) -> dict[str, str]:
+        """Where a server has one peer of several: each one's run, and its name in a table."""
+        return {}
 
     def tuned_batches(self, variant: Variant, layer: LayerT, room: int) -> list[int]:
         """Ascending. `room` is the memory, in bytes, that one run should go through."""

@@ -1,6 +1,7 @@
 """Triton kernels for serving Gated DeltaNet."""
 
 from . import _namespace, aliases, layers, reference  # noqa: F401 (`_namespace` comes first)
+from .attention import paged_attention
 from .decoder import ReplayDecoder
 from .deferred import deferred_step
 from .fold import RingFolder
@@ -24,6 +25,7 @@ __all__ = [
     "fused_recurrent_gated_delta_rule_replayssm",
     "fused_sigmoid_gating_delta_rule_update",
     "layers",
+    "paged_attention",
     "prefill_step",
     "reference",
     "verify_tokens",

@@ -70,11 +70,11 @@ def both_or_neither(names: str, x: Tensor | None, y: Tensor | None) -> tuple[Ten
     return None
 
 
-def check_starts(starts: Tensor, device: torch.device) -> int:
+def check_starts(starts: Tensor, device: torch.device, name: str = "cu_seqlens") -> int:
     """Return the number of sequences."""
-    expect("cu_seqlens", starts, {"N + 1": None}, device, dense_from=1, dtypes=INTEGERS)
+    expect(name, starts, {"N + 1": None}, device, dense_from=1, dtypes=INTEGERS)
     if not len(starts):
-        raise ValueError("`cu_seqlens`: expected shape [N + 1], got [0]")
+        raise ValueError(f"`{name}`: expected shape [N + 1], got [0]")
     return len(starts) - 1
 
 

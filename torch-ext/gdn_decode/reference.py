@@ -4,6 +4,7 @@ Arithmetic is in fp32, or in float64 when the state is. Inputs are not checked h
 """
 
 # ruff: noqa: F401
+from .attention.reference import paged_attention
 from .deferred.reference import deferred_step
 from .delta_rule.reference import join_halves, split_halves
 from .fold.reference import fold

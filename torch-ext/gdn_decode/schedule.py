@@ -36,6 +36,22 @@ class Gpu(NamedTuple):
 INTERPRETER = Gpu("interpreter", "", 32, "interpreter")
 
 H100 = "NVIDIA H100 80GB HBM3"  # lends its defaults to the sm_90 GPUs that have none
+SMALLEST_DOT = 16
+
+
+def launch_options(warps: int, dependent_launch: bool, registers: int | None) -> dict[str, Any]:
+    options = {"num_warps": warps, "launch_pdl": dependent_launch, "maxnreg": registers}
+    # AMD's compiler refuses the last two even when they are off.
+    return {name: value for name, value in options.items() if value}
+
+
+def power_of_2(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def padded(size: int) -> int:
+    """As a side of a matrix product."""
+    return max(power_of_2(size), SMALLEST_DOT)
 
 
 @dataclass(eq=False)

@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ..record import Operation
 
-NAMES = ("packed", "step", "replay", "tokens", "recurrent", "prefill", "verify", "deferred")
+NAMES = (
+    "packed",
+    "step",
+    "replay",
+    "tokens",
+    "recurrent",
+    "prefill",
+    "verify",
+    "deferred",
+    "attention",
+)
 
 
 def records(names: Sequence[str] = ()) -> "list[Operation[Any]]":

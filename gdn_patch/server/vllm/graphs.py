@@ -135,7 +135,7 @@ def _keep_attention_as_it_was(row: Row, compilation: Any) -> None:
 
     Only full graphs need that, and at 2,048 tokens it would be a GiB that nobody counted.
     """
-    module = sys.modules.get(row.modules["flash attention"])
+    module = sys.modules.get(row.modules[vllm.FLASH_BACKEND])
     if module and compilation.cudagraph_mode.mixed_mode().name == "PIECEWISE":
         widest = vars(compilation)[_WIDEST_FULL] = compilation.max_cudagraph_capture_size
         given = compilation.max_decode_cudagraph_capture_tokens

@@ -17,10 +17,9 @@ from ..delta_rule.layout import (
     check_state,
 )
 from ..delta_rule.schedule import Schedule as ConvSchedule
-from ..delta_rule.schedule import padded
 from ..launch import Launch, Launcher, Plan, plan_from
 from ..layout import UnsupportedError
-from ..schedule import Gpu
+from ..schedule import Gpu, padded
 from ..verify import product_arguments
 from ..verify.schedules import Schedule
 from . import reference, schedules

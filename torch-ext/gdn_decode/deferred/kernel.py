@@ -6,15 +6,9 @@ import triton.language as tl
 from ..delta_rule.conv import convolve, load_weights, load_window, shift_history
 from ..delta_rule.fold import copy_head
 from ..delta_rule.products import pairs, products
-from ..delta_rule.recurrence import (
-    await_previous_kernel,
-    delta_and_output,
-    gates,
-    is_live,
-    locate,
-    scalar_qk_factors,
-)
+from ..delta_rule.recurrence import delta_and_output, gates, is_live, locate, scalar_qk_factors
 from ..delta_rule.rings import FASTEST_DECAY, excess, place, power_of_2, scaled_decay
+from ..overlap import await_previous_kernel
 
 
 @triton.jit(do_not_specialize=["indices_ptr", "indices_stride", "first_slot", "slots"])

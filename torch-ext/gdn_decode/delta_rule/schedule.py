@@ -5,12 +5,10 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ..schedule import Gpu, Variant
+from ..schedule import Gpu, Variant, launch_options, power_of_2
 
 if TYPE_CHECKING:
     import torch
-
-SMALLEST_DOT = 16
 
 
 class Shape(NamedTuple):
@@ -52,12 +50,6 @@ class Key(NamedTuple):
 def key_of(kernel: str, shape: Shape, gpu: Gpu) -> Key:
     state = str(shape.state_dtype).removeprefix("torch.")
     return Key(gpu.name, shape.H, shape.HV, shape.K, shape.V, state, kernel)
-
-
-def launch_options(warps: int, dependent_launch: bool, registers: int | None) -> dict[str, Any]:
-    options = {"num_warps": warps, "launch_pdl": dependent_launch, "maxnreg": registers}
-    # AMD's compiler refuses the last two even when they are off.
-    return {name: value for name, value in options.items() if value}
 
 
 class Schedule(NamedTuple):
@@ -129,15 +121,6 @@ class Tiling(NamedTuple):
     chunk: int  # columns
     band: int  # rows
     bands: int  # per program
-
-
-def power_of_2(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
-def padded(size: int) -> int:
-    """As a side of a matrix product."""
-    return max(power_of_2(size), SMALLEST_DOT)
 
 
 def chunk_width(K: int, dtype: "torch.dtype", schedule: Schedule) -> int:

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from ..delta_rule.recurrence import (
-    await_previous_kernel,
     delta_update,
     gates,
     is_live,
@@ -13,6 +12,7 @@ from ..delta_rule.recurrence import (
     qk_factors,
     store_chunks,
 )
+from ..overlap import await_previous_kernel
 
 
 # Only what is read in vectors is specialised: hosts vary the rest from call to call.

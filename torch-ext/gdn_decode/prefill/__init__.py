@@ -6,10 +6,9 @@ from torch import Tensor
 
 from .. import layout
 from ..delta_rule.layout import check_conv, check_packed_row, check_state
-from ..delta_rule.schedule import power_of_2
 from ..launch import Launch, Launcher, Plan, plan_from
 from ..layout import INTEGERS, UnsupportedError
-from ..schedule import Gpu
+from ..schedule import Gpu, power_of_2
 from . import reference, schedules
 from .chunks import most_chunks, scratch_for
 from .conv import gdn_decode_prefill_conv_kernel

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..delta_rule.schedule import padded
+from ..schedule import padded
 
 CHUNK = tl.constexpr(64)
 

@@ -3,12 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..delta_rule.recurrence import (
-    await_previous_kernel,
-    delta_and_output,
-    locate,
-    scalar_qk_factors,
-)
+from ..delta_rule.recurrence import delta_and_output, locate, scalar_qk_factors
+from ..overlap import await_previous_kernel
 
 # The kernel's parameters `q_b`, `q_t` and so on are the strides along these axes.
 AXES = {"q": "bthd", "k": "bthd", "v": "bthd", "g": "bth", "beta": "bth"}

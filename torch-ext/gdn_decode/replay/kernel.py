@@ -5,7 +5,6 @@ import triton.language as tl
 
 from ..delta_rule.halves import load_joined, store_split
 from ..delta_rule.recurrence import (
-    await_previous_kernel,
     delta_and_output,
     delta_update,
     dot,
@@ -17,6 +16,7 @@ from ..delta_rule.recurrence import (
     warp_qk_factors,
 )
 from ..delta_rule.rings import append_key_and_decay, exact_dot, load_decays, load_entries, weights
+from ..overlap import await_previous_kernel
 from .balance import load_plan, take_turn
 
 _WARP = tl.constexpr(32)

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from ..delta_rule.schedule import SMALLEST_DOT, DeltaRuleVariant, Schedule, Shape
-from ..schedule import Gpu
+from ..delta_rule.schedule import DeltaRuleVariant, Schedule, Shape
+from ..schedule import SMALLEST_DOT, Gpu
 from ..tuning import FIRST_SECTION, Ranges, always
 
 _INTERPRETED = Schedule(64, 2, 64, lanes=32, spare=2)

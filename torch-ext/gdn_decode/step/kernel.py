@@ -5,7 +5,6 @@ import triton.language as tl
 
 from ..delta_rule.conv import convolve, load_weights, load_window, shift_history
 from ..delta_rule.recurrence import (
-    await_previous_kernel,
     delta_update,
     gates,
     is_live,
@@ -15,6 +14,7 @@ from ..delta_rule.recurrence import (
     scalar_qk_factors,
     store_chunks,
 )
+from ..overlap import await_previous_kernel
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The fused step's variants, and its schedules for GPUs that nobody tuned."""
 
-from ..delta_rule.schedule import DeltaRuleVariant, Schedule, Shape, power_of_2
-from ..schedule import Gpu
+from ..delta_rule.schedule import DeltaRuleVariant, Schedule, Shape
+from ..schedule import Gpu, power_of_2
 from ..tuning import FIRST_SECTION, Ranges, always
 
 MOST_FUSED_ROWS = 16  # beyond, saving two launches no longer counts

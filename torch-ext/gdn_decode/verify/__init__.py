@@ -14,10 +14,10 @@ from ..delta_rule.layout import (
     check_rings,
     check_state,
 )
-from ..delta_rule.schedule import Shape, padded, power_of_2
+from ..delta_rule.schedule import Shape
 from ..launch import Launch, Launcher, Plan, plan_from
 from ..layout import UnsupportedError
-from ..schedule import Gpu
+from ..schedule import Gpu, padded, power_of_2
 from . import reference, schedules
 from .kernel import gdn_decode_verify_kernel
 from .schedules import Schedule

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..delta_rule.fold import copy_head
 from ..delta_rule.products import pairs, products
-from ..delta_rule.recurrence import await_previous_kernel, gates, is_live
+from ..delta_rule.recurrence import gates, is_live
 from ..delta_rule.rings import (
     FASTEST_DECAY,
     excess,
@@ -17,6 +17,7 @@ from ..delta_rule.rings import (
     power_of_2,
     scaled_decay,
 )
+from ..overlap import await_previous_kernel
 
 
 @triton.jit

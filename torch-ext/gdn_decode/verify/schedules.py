@@ -4,8 +4,8 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from ..delta_rule.schedule import Key, Shape, key_of, launch_options
-from ..schedule import Gpu, Variant
+from ..delta_rule.schedule import Key, Shape, key_of
+from ..schedule import Gpu, Variant, launch_options
 from ..tuning import Ranges, always
 
 

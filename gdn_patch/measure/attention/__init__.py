@@ -1,0 +1,1 @@
+"""What the record of paged attention is made of."""

@@ -1,0 +1,182 @@
+"""Paged attention."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from gdn_decode import attention
+from gdn_decode.attention.schedules import (
+    DRAFTS,
+    FEW_QUERIES,
+    MORE_DRAFTS,
+    ONE,
+    PROMPTS,
+    VARIANTS,
+    Schedule,
+)
+from gdn_decode.launch import INTERPRETED, gpu_of
+from gdn_decode.schedule import Gpu, Variant
+
+from ..accuracy import FEW_ROWS, Outcome, worst_head_error
+from ..attention import peers
+from ..attention.layer import Inputs, Layer, chosen_layers
+from ..model import Choice
+from ..peers import Stock
+from ..record import Benchmark, Layers, Operation, Results, Sequences, Served, Target
+from ..timing import ROOM, Arguments, Runs, Workload, layer_count, over
+
+Sizes = tuple[list[int], list[int]]  # each request's queries and keys
+Profile = Callable[[int], Sizes]  # of the number of requests
+
+_CHECKED_QUERIES: dict[Variant, Sequence[int]] = {
+    ONE: (1,),
+    DRAFTS: (4, 1, 3),
+    MORE_DRAFTS: (FEW_QUERIES, 5, 1),
+    PROMPTS: (70, 2, 17),
+}
+# On a GPU, the first is divided among programs in a small batch and not in a large one.
+_CHECKED_LENGTHS = (150, 17, 70) if INTERPRETED else (700, 17, 2500, 1153, 128, 1700)
+_TUNED_QUERIES: dict[Variant, tuple[int, int]] = {ONE: (1, 1), DRAFTS: (2, 4), MORE_DRAFTS: (8, 16)}
+_MOST_TUNED_KEYS = 1 << 18
+
+
+def _alike(queries: int, length: int, batch: int) -> Sizes:
+    return [queries] * batch, [length] * batch
+
+
+def _ragged(queries: int, longest: int, batch: int) -> Sizes:
+    longest = min(longest, 2 * _MOST_TUNED_KEYS // batch)
+    return [queries] * batch, random.Random(0).choices(range(longest // 8, longest), k=batch)
+
+
+def _among_decodes(queries: int, length: int, others: int, batch: int) -> Sizes:
+    """One request that stands out, and comes last."""
+    counts, lengths = _ragged(others, 2048, batch)
+    return [*counts[1:], queries], [*lengths[1:], length]
+
+
+def _workload(
+    profile: Profile, most: int, layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM
+) -> Workload:
+    inputs, (queries, lengths) = Inputs(layer, "cuda"), profile(batch)
+    count = layer_count(layer.bytes_for([max(n, layer.block // 2) for n in lengths]), room)
+    layers = [inputs.batch(queries, lengths) for _ in range(min(count, most))]
+    ours = over(layers, {"ours": attention.paged_attention})
+    return Workload(ours | peers.runs(stock, layer, layers), len(layers))
+
+
+def _benchmark(queries: int, length: int, *batches: int) -> Benchmark:
+    return Benchmark(
+        f"attention, {queries} on {length} keys",
+        attention.schedules.variant_for(queries),
+        partial(_workload, partial(_alike, queries, length), 128),
+        batches=batches,
+        bytes_moved=lambda layer, batch: layer.bytes_for([length] * batch),
+    )
+
+
+class Attention(Operation[Layer]):
+    name = "attention"
+    function = staticmethod(attention.paged_attention)
+    reference = staticmethod(attention.reference.paged_attention)
+    launchers = (attention.launcher,)
+    variants = VARIANTS
+    layers = Layers(
+        checked=(
+            Layer(),
+            Layer(24, 4, dtype=torch.float16, block=784),
+            Layer(64, 8, 64, block=16, window=128, sinks=True),
+            Layer(16, 2, fp8=True),
+        ),
+        small=(Layer(2, 1, 64, block=64),),
+        real=(Layer(),),
+        odd=Layer(7, 1, 80, torch.float16, block=48, window=100, sinks=True),
+    )
+    rows = Sequences(("q", "out"), ("block_table", "seq_lens"), "cu_seqlens_q")
+    allocations = 1
+    wins_only_where_timed = True
+
+    def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
+        queries, lengths = (
+            [sizes[row % len(sizes)] for row in range(batch)]
+            for sizes in (_CHECKED_QUERIES[variant], _CHECKED_LENGTHS)
+        )
+        return Inputs(layer, device).batch(queries, lengths)
+
+    def applies(self, variant: Variant, layer: Layer) -> bool:
+        return not layer.fp8 or attention.call.reads_fp8(
+            gpu_of(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        )
+
+    def results(self, x: Arguments, returned: Tensor) -> Results:
+        return Results(returned)
+
+    def product_error(self, layer: Layer) -> float:
+        """The weights' rounding, which averages out over a head to a fifth of an ulp."""
+        return 0.25 * torch.finfo(torch.float16 if layer.fp8 else layer.dtype).eps
+
+    def check(self, variant: Variant, layer: Layer, batch: int, rows: int, device: str) -> Outcome:
+        x = self.rows.first(rows, self.arguments(variant, layer, batch, device))
+        exact = self.reference(**x | {"out": x["out"].double()})
+        error = worst_head_error(self.function(**x), exact, 1, self.product_error(layer))
+        return Outcome([error], [self.rows.select(slice(FEW_ROWS), x, x["out"])])
+
+    def bytes_moved(self, variant: Variant, layer: Layer, batch: int) -> int:
+        return layer.bytes_for([1024] * batch)
+
+    def chosen_layers(self, choice: Choice) -> list[Layer]:
+        return chosen_layers(choice)
+
+    def benchmark_layers(self, choice: Choice) -> list[Layer]:
+        named = choice.model or choice.heads
+        return chosen_layers(choice) if named else [Layer(fp8=choice.fp8_cache)]
+
+    def benchmarks(self, stock: Stock | None) -> list[Benchmark]:
+        cells = (1024, 1, 8, 256), (2048, 64), (8192, 1, 8), (32768, 1)
+        few = [_benchmark(queries, *cell) for queries in (1, 4) for cell in cells]
+        return [*few, _benchmark(FEW_QUERIES, 8192, 1, 8), _benchmark(1024, 8192, 1)]
+
+    def rivals(self, layer: Layer, stock: Stock | None) -> dict[str, str]:
+        return peers.rivals(stock, layer)
+
+    def served(self, variant: Variant, layer: Layer, batch: int, stock: Stock | None) -> Served:
+        """Beside the backend that vLLM prefers."""
+        rival = next(iter(self.rivals(layer, stock).values()), None)
+        gpu = gpu_of(torch.device("cuda"))
+        return Served(
+            "ours", bool(rival and not variant.ours_runs(layer.shape, gpu, rival).at(batch))
+        )
+
+    def eager_calls(self, stock: Stock | None) -> Runs:
+        return _workload(partial(_alike, 1, 64), 1, Layer(), 1, stock).runs
+
+    def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
+        """A graph hides the lengths, so a win must hold for short, mixed and long ones."""
+        if variant is PROMPTS:
+            prompts = (FEW_QUERIES + 1, 8192), (128, 128), (512, 512), (1024, 8192)
+            profiles = [partial(_among_decodes, *sizes, 1) for sizes in prompts]
+        else:
+            fewest, most = _TUNED_QUERIES[variant]
+            profiles = [
+                partial(_ragged, most, 256),
+                partial(_ragged, fewest, 2048),
+                partial(_ragged, most, 16384),
+                partial(_among_decodes, most, 32768, most),
+            ]
+        return [Target(partial(_workload, p, 16), peers=("flash", "triton")) for p in profiles]
+
+    def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:
+        every = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
+        most = 4 * room // layer.bytes_for([max(layer.block, 1024)])
+        batches = (1, 4, 16, 64, 256) if variant is PROMPTS else every
+        return [batch for batch in batches if batch <= max(most, 2)]
+
+    def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
+        yield from ()
+
+
+RECORD = Attention()

@@ -1,0 +1,195 @@
+"""Causal attention over a paged cache: decode, draft verification and prefill in one batch."""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..launch import Launch, Launcher, Plan
+from ..schedule import Gpu, padded
+from . import reference, schedules
+from .call import MOST_PAIRS, Call, check, check_options, most_pieces, workspace_size
+from .decode import gdn_decode_attention_decode_kernel
+from .merge import gdn_decode_attention_merge_kernel
+from .prompts import gdn_decode_attention_prompts_kernel
+from .reference import FP8
+from .schedules import FEW_QUERIES, Schedule, Shape
+
+_OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}  # otherwise fp16
+_MERGERS = 1024  # programs at most
+
+
+def _broadcast_strides(scale: Tensor | None) -> tuple[int, ...]:
+    pairs = () if scale is None else zip(scale.shape, scale.stride(), strict=True)
+    return (0, 0, *(stride if size > 1 else 0 for size, stride in pairs))[-2:]
+
+
+def _arguments(gpu: Gpu, call: Call, shape: Shape) -> dict[str, Any]:
+    """Those that no schedule changes. Each kernel takes the ones that it names."""
+    q, k, table = call.q, call.k_cache, call.block_table
+    return dict(
+        T=len(q),
+        B=len(table),
+        q_stride=q.stride(0),
+        out_stride=call.out.stride(0),
+        table_stride=table.stride(0),
+        starts_stride=call.cu_seqlens_q.stride(0),
+        lengths_stride=call.seq_lens.stride(0),
+        window=call.window or MOST_PAIRS,
+        # Without the prompts' kernel, the other takes all: a bound that is too low loses nothing.
+        most_queries=FEW_QUERIES if call.most_queries > FEW_QUERIES else MOST_PAIRS,
+        promised_queries=min(call.most_queries, FEW_QUERIES),
+        most_pieces=most_pieces(shape.H, call.splits),
+        H=shape.H,
+        GROUP=shape.HQ // shape.H,
+        D=shape.D,
+        WIDTH=padded(shape.D),
+        Q_STRIDES=q.stride()[1:],
+        OUT_STRIDES=call.out.stride()[1:],
+        CACHE=(k.shape[1], table.stride(1), *k.stride(), *call.v_cache.stride()),
+        SCALE_STRIDES=sum(map(_broadcast_strides, (call.q_scale, call.k_scale, call.v_scale)), ()),
+        SINKS_STRIDE=0 if call.sinks is None else call.sinks.stride(0),
+        OPERAND=tl.float32 if gpu.interpreted else _OPERANDS.get(q.dtype, tl.float16),
+        PRECISION=gpu.fp32_products if q.dtype == torch.float32 else "ieee",
+    )
+
+
+def _plan(gpu: Gpu, call: Call) -> Plan:
+    shape = check(call, gpu)
+    known = _arguments(gpu, call, shape)
+    T, B, H, group = (known[name] for name in ("T", "B", "H", "GROUP"))
+
+    def launch(kernel: Any, schedule: Schedule, grid: int, **more: int) -> Launch:
+        every = known | more
+        every |= dict(ROWS=schedule.rows, KEYS=schedule.keys, STAGES=schedule.stages)
+        every |= dict(TRANSPOSED=schedule.transposed, DEPENDENT_LAUNCH=schedule.dependent_launch)
+        every |= dict(SCAN=schedule.scan, AT_ONCE=schedule.at_once)
+        taken = {name: every[name] for name in kernel.arg_names if name in every}
+        return Launch(schedule, grid, taken, kernel)
+
+    def slot_lines(schedule: Schedule) -> int:
+        return min(known["promised_queries"] * group, schedule.rows)
+
+    def decode(schedule: Schedule) -> Launch:
+        tiles = min(
+            T * -(-group // schedule.rows), (T * group + B * (schedule.rows - 1)) // schedule.rows
+        )
+        if call.most_queries > FEW_QUERIES:
+            tiles = min(tiles, B * -(-FEW_QUERIES * group // schedule.rows))
+        spare = min(schedule.programs // H, tiles * (known["most_pieces"] - 1))
+        more = dict(slot_lines=slot_lines(schedule), programs=schedule.programs)
+        return launch(
+            gdn_decode_attention_decode_kernel, schedule, H * max(tiles + spare, 1), **more
+        )
+
+    def prompts(schedule: Schedule) -> Launch:
+        tiles = T * group // schedule.rows + min(B, T // (FEW_QUERIES + 1))
+        return launch(gdn_decode_attention_prompts_kernel, schedule, H * max(tiles, 1))
+
+    few = schedules.variant_for(known["promised_queries"])
+    chosen = few.schedules(shape, gpu).at(B)
+    many = schedules.PROMPTS.schedules(shape, gpu)
+    merging = Schedule(16, 16, 4, 1, dependent_launch=gpu.overlaps_launches, at_once=chosen.at_once)
+    mergers = min(T * shape.HQ, 8 if gpu.interpreted else _MERGERS)
+    merge = launch(gdn_decode_attention_merge_kernel, merging, mergers)
+
+    used = dict.fromkeys(s for variant in few.group for s in variant.schedules(shape, gpu).values)
+    before = [prompts(many.at(B))] * (call.most_queries > FEW_QUERIES) + [decode(chosen)]
+    return Plan(merge, [*map(decode, used), *map(prompts, many.values), merge], before)
+
+
+def _on_cpu(call: Call) -> None:
+    v_scale = call.v_factor if call.v_scale is None else call.v_scale
+    named = {name: getattr(call, name) for name in ("scale", "sinks", "q_scale", "k_scale", "out")}
+    reference.paged_attention(
+        *call[:6], max_query_len=call.most_queries, window=call.window, v_scale=v_scale, **named
+    )
+
+
+launcher = Launcher(
+    "paged_attention",
+    gdn_decode_attention_merge_kernel,
+    Call,
+    _plan,
+    _on_cpu,
+    written=("out", "workspace"),
+    before=(gdn_decode_attention_prompts_kernel, gdn_decode_attention_decode_kernel),
+)
+
+
+def _tensor_or_factor(scale: Tensor | float | None, of: Tensor) -> tuple[Tensor | None, float]:
+    if scale is None or of.dtype != FP8:
+        return None, 1.0
+    return (scale, 1.0) if isinstance(scale, Tensor) else (None, float(scale))
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor,
+    *,
+    max_query_len: int,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    q_scale: Tensor | float | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    splits: int | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Causal attention for B requests, whose keys and values are all in the cache already.
+
+    Every tensor but `workspace` may have any strides. The softmax's weights are rounded to the
+    dtype of `q` (fp16 if that is FP8) for their product with the values.
+
+    Args:
+        q: [T, HQ, D], in the cache's dtype; with an FP8 cache also bf16 or fp16. D is at most 256.
+        k_cache, v_cache: [blocks, N, H, D]: bf16, fp16, fp32 or float8_e4m3fn. N is a multiple
+            of 16, and HQ of H. They are only read.
+        block_table: [B, width]. It must name a block of the cache for each key that a query sees.
+        seq_lens: [B], with the new tokens. Query i of n sits at position length - n + i.
+        cu_seqlens_q: [B + 1], ascending. Tokens outside it, and queries that see no key, give zero.
+        max_query_len: a bound on n. It chooses the kernels: one that is too low costs only time.
+        scale: of the scores; D^-0.5 by default.
+        window: the number of keys that a query sees, its own included.
+        sinks: [HQ]. One more score for each head, not scaled, whose value is zero.
+        q_scale, k_scale, v_scale: what an FP8 tensor is multiplied by: a number, or a tensor that
+            broadcasts to [B, H]. As in the hosts, the scale of any other tensor is ignored.
+        splits: the most pieces into which a request's keys are cut. None chooses.
+        out: [T, HQ, D]. None allocates one like `q`, or in bf16 if that is FP8.
+        workspace: from `new_workspace`; its contents do not matter. None allocates one.
+
+    Returns:
+        `out`.
+
+    Raises:
+        ValueError: for a shape, dtype or device that is not supported, and for `splits` above 1
+            with more than 16 queries.
+    """
+    check_options(max_query_len, window, splits)
+    q_scale, q_factor = _tensor_or_factor(q_scale, q)
+    k_scale, k_factor = _tensor_or_factor(k_scale, k_cache)
+    v_scale, v_factor = _tensor_or_factor(v_scale, v_cache)
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+    out = reference.new_out(q) if out is None else out
+    if workspace is None:
+        workspace = new_workspace(q, k_cache, max_query_len=max_query_len, splits=splits)
+    tensors = q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, sinks
+    options = min(max_query_len, FEW_QUERIES + 1), min(window or 0, MOST_PAIRS), splits or 0
+    factors = scale * q_factor * k_factor, v_factor
+    launcher(Call(*tensors, q_scale, k_scale, v_scale, out, workspace, *factors, *options))
+    return out
+
+
+def new_workspace(
+    q: Tensor, k_cache: Tensor, *, max_query_len: int, splits: int | None = None
+) -> Tensor:
+    """For calls with up to as many tokens, queries and splits. It stops growing at 128 tokens."""
+    size = workspace_size(q, k_cache, max_query_len, splits or 0)
+    return q.new_empty(size, dtype=torch.float32)

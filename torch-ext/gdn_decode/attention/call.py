@@ -1,0 +1,129 @@
+"""A call's arguments, their checks, and the size of its scratch memory."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import layout
+from ..layout import FLOATS, INTEGERS, UnsupportedError
+from ..schedule import Gpu, padded
+from .reference import FP8
+from .schedules import FEW_QUERIES, Shape
+from .work import NOTES, SLOTS
+
+MAX_HEAD_SIZE = 256
+MOST_SPLITS = 128
+MOST_PAIRS = 2**30  # of (token, head); likewise keys in a request
+LEAST_ROWS, MOST_ROWS = 16, 32  # of a tile whose keys are split
+
+_NOTES, _SLOTS = NOTES.value, SLOTS.value
+
+
+class Call(NamedTuple):
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    block_table: Tensor
+    seq_lens: Tensor
+    cu_seqlens_q: Tensor
+    sinks: Tensor | None
+    q_scale: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    out: Tensor
+    workspace: Tensor
+    scale: float
+    v_factor: float
+    most_queries: int  # one more than FEW_QUERIES stands for all that are more
+    window: int  # 0: none
+    splits: int  # 0: ours
+
+
+def reads_fp8(gpu: Gpu) -> bool:
+    return gpu.backend != "cuda" or int(gpu.arch) >= 89
+
+
+def most_pieces(H: int, splits: int) -> int:
+    return splits or (32 if H >= 4 else 64)
+
+
+def workspace_size(q: Tensor, k_cache: Tensor, most_queries: int, splits: int) -> int:
+    """For any schedule. Shapes that make no sense pass here, so that `check` can name the fault."""
+    if q.ndim != 3 or k_cache.ndim != 4 or not (H := k_cache.shape[2]):
+        return 0
+    T, HQ, D = q.shape
+    slot_lines = min(min(most_queries, FEW_QUERIES) * (HQ // H), MOST_ROWS)
+    lines = min(T * H * -(-HQ // H // LEAST_ROWS), _SLOTS) * slot_lines
+    return _NOTES + lines * most_pieces(H, splits) * (_NOTES + padded(D))
+
+
+def _check_scale(name: str, scale: Tensor | None, B: int, H: int, device: torch.device) -> None:
+    if scale is not None:
+        layout.expect(name, scale, dict.fromkeys("BH"[: scale.ndim]), device, dense_from=2)
+        if any(n not in (1, full) for n, full in zip(scale.shape[::-1], (H, B), strict=False)):
+            raise ValueError(
+                f"`{name}`: expected a shape that broadcasts to [B={B}, H={H}], "
+                f"got {list(scale.shape)}"
+            )
+
+
+def check(call: Call, gpu: Gpu) -> Shape:
+    q, k, device = call.q, call.k_cache, call.k_cache.device
+    sizes: dict[str, int | None] = dict.fromkeys(("blocks", "N", "H", "D"))
+    layout.expect("k_cache", k, sizes, device, dense_from=4, dtypes=(*FLOATS, FP8))
+    sizes = dict(zip(sizes, k.shape, strict=True))
+    layout.expect("v_cache", call.v_cache, sizes, device, dense_from=4, dtypes=(k.dtype,))
+    _, N, H, D = k.shape
+    if not 0 < D <= MAX_HEAD_SIZE:
+        raise UnsupportedError(f"`k_cache`: expected a head size of 1 to {MAX_HEAD_SIZE}, got {D}")
+    if not N or N % 16:
+        raise UnsupportedError(f"`k_cache`: expected blocks of a multiple of 16 keys, got {N}")
+    if k.dtype == FP8 and not reads_fp8(gpu):
+        raise UnsupportedError(f"`k_cache`: FP8 needs sm_89 or newer, and this is sm_{gpu.arch}")
+
+    dtypes = (torch.bfloat16, torch.float16, FP8) if k.dtype == FP8 else (k.dtype,)
+    layout.expect("q", q, {"T": None, "HQ": None, "D": D}, device, dense_from=3, dtypes=dtypes)
+    T, HQ, _ = q.shape
+    if not (H and HQ) or HQ % H:
+        raise ValueError(f"`q`: expected a whole multiple of the cache's {H} heads, got {HQ}")
+    layout.expect("out", call.out, {"T": T, "HQ": HQ, "D": D}, device, dense_from=3)
+    layout.expect_no_overlap("out", call.out)
+
+    B = layout.check_starts(call.cu_seqlens_q, device, "cu_seqlens_q")
+    layout.check_per_row("seq_lens", call.seq_lens, B, device)
+    sizes = {"B": B, "width": None}
+    layout.expect("block_table", call.block_table, sizes, device, dense_from=2, dtypes=INTEGERS)
+    if max(T * HQ, call.block_table.shape[1] * N) > MOST_PAIRS:
+        raise UnsupportedError(
+            f"`q` and `block_table`: expected at most {MOST_PAIRS} heads of tokens, and as many "
+            f"keys a request, got {T * HQ} and {call.block_table.shape[1] * N}"
+        )
+    if call.sinks is not None:
+        layout.expect("sinks", call.sinks, {"HQ": HQ}, device, dense_from=1)
+    for name in ("q_scale", "k_scale", "v_scale"):
+        _check_scale(name, getattr(call, name), B, H, device)
+
+    workspace, size = call.workspace, workspace_size(q, k, call.most_queries, call.splits)
+    sizes = {"size": None}
+    layout.expect("workspace", workspace, sizes, device, dense_from=0, dtypes=(torch.float32,))
+    if len(workspace) < size:
+        raise ValueError(
+            f"`workspace`: expected at least {size} elements, got {len(workspace)}. "
+            "`attention.new_workspace` makes one"
+        )
+    return Shape(HQ, H, D, k.dtype, call.window)
+
+
+def check_options(max_query_len: int, window: int | None, splits: int | None) -> None:
+    if max_query_len < 0:
+        raise ValueError(f"`max_query_len`: expected 0 or more, got {max_query_len}")
+    if window is not None and window < 1:
+        raise ValueError(f"`window`: expected 1 key or more, or None for all, got {window}")
+    if splits is not None and not 1 <= splits <= MOST_SPLITS:
+        raise UnsupportedError(f"`splits`: expected 1 to {MOST_SPLITS}, or None, got {splits}")
+    if splits is not None and splits > 1 and max_query_len > FEW_QUERIES:
+        raise UnsupportedError(
+            f"`splits`: keys are split for up to {FEW_QUERIES} queries a request, and "
+            f"`max_query_len` is {max_query_len}. Leave `splits` out"
+        )

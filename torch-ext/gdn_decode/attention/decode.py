@@ -1,0 +1,164 @@
+"""Requests with few queries: memory is the limit, so their keys are spread over the GPU."""
+
+import triton
+import triton.language as tl
+
+from ..overlap import await_previous_kernel
+from . import softmax, work
+
+# These vary from batch to batch, and must not make Triton compile again.
+COUNTS = ("B", "table_stride", "starts_stride", "lengths_stride", "window", "most_queries")
+TABLES = ("block_table_ptr", "seq_lens_ptr", "cu_seqlens_q_ptr")
+
+
+@triton.jit(
+    do_not_specialize=(*COUNTS, "promised_queries", "most_pieces", "slot_lines", "programs"),
+    do_not_specialize_on_alignment=TABLES,
+)
+def gdn_decode_attention_decode_kernel(
+    q_ptr: tl.tensor,
+    k_cache_ptr: tl.tensor,
+    v_cache_ptr: tl.tensor,
+    block_table_ptr: tl.tensor,
+    seq_lens_ptr: tl.tensor,
+    cu_seqlens_q_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
+    q_scale_ptr: tl.tensor,
+    k_scale_ptr: tl.tensor,
+    v_scale_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    workspace_ptr: tl.tensor,
+    scale: tl.tensor,
+    v_factor: tl.tensor,
+    B: tl.tensor,
+    q_stride: tl.tensor,
+    out_stride: tl.tensor,
+    table_stride: tl.tensor,
+    starts_stride: tl.tensor,
+    lengths_stride: tl.tensor,
+    window: tl.tensor,
+    most_queries: tl.tensor,
+    promised_queries: tl.tensor,
+    most_pieces: tl.tensor,
+    slot_lines: tl.tensor,
+    programs: tl.tensor,
+    H: tl.constexpr,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
+    Q_STRIDES: tl.constexpr,
+    OUT_STRIDES: tl.constexpr,
+    CACHE: tl.constexpr,
+    SCALE_STRIDES: tl.constexpr,
+    SINKS_STRIDE: tl.constexpr,
+    OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+    SCAN: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """out = softmax([sink, scale q K^T]) [0, V], for requests of up to `most_queries` queries.
+
+    q, out: [T, H GROUP, D]. K, V: [blocks, N, H, D]. work.py says what a program takes. One that
+    has all of a tile's pieces writes `out`; the others leave theirs to the merging kernel.
+    """
+    if DEPENDENT_LAUNCH:
+        await_previous_kernel()
+    head = tl.program_id(0) % H
+    batch = cu_seqlens_q_ptr, starts_stride, seq_lens_ptr, lengths_stride, B
+    rules = window, most_queries, promised_queries, most_pieces
+    row, item, parts, divided_before, divided = work.assign(
+        tl.program_id(0) // H, batch, rules, programs, H, (ROWS, GROUP), SCAN
+    )
+    if tl.program_id(0) == 0:
+        tl.store(work.as_integers(workspace_ptr), divided * H * slot_lines)
+    if row >= B:
+        return
+
+    first_token, queries, length = work.sizes_of(row, batch)
+    tiles = tl.cdiv(queries * GROUP, ROWS)
+    tile, part = item % tiles, item // tiles  # tiles side by side, so that they share L2's keys
+    pairs = tile * ROWS + tl.arange(0, ROWS)
+    real = pairs < queries * GROUP
+    tokens, heads = first_token + pairs // GROUP, head * GROUP + pairs % GROUP
+    places = length - queries + pairs // GROUP
+    columns = tl.arange(0, WIDTH)[None, :]
+    inside = real[:, None] & (columns < D)
+    q_ptrs = softmax.rows_at(q_ptr, tokens, heads, q_stride, Q_STRIDES, WIDTH)
+    q = tl.load(q_ptrs, inside, other=0.0).to(OPERAND)
+    scale, v_factor = softmax.factors(
+        scale, v_factor, q_scale_ptr, k_scale_ptr, v_scale_ptr, row, head, SCALE_STRIDES
+    )
+
+    low = tl.maximum(length - queries + 1 - window, 0)
+    origin = low // KEYS * KEYS
+    span = tl.maximum(tl.cdiv(length - origin, most_pieces), work.SHORTEST_PIECE)
+    span = tl.cdiv(span, KEYS) * KEYS
+    pieces = tl.cdiv(length - origin, span)
+    piece = part * pieces // parts
+    begin = origin + piece * span
+    end = tl.minimum(origin + (part + 1) * pieces // parts * span, length)
+
+    joined_top = softmax.sink_scores(sinks_ptr, heads, SINKS_STRIDE)
+    joined_total = tl.full([ROWS], 1, tl.float32)
+    joined = tl.zeros([ROWS, WIDTH], tl.float32)
+    lines = ((divided_before + tile) * H + head) * slot_lines + tl.arange(0, ROWS)
+    lines_ptr = work.line_at(workspace_ptr, lines, most_pieces, WIDTH)
+    if (parts > 1) & (part == 0):
+        notes_ptr = work.as_integers(lines_ptr)
+        tl.store(
+            notes_ptr + work.PIECES, tl.where(real, pieces, 0), tl.arange(0, ROWS) < slot_lines
+        )
+        tl.store(notes_ptr + work.TOKEN, tokens, real)
+        tl.store(notes_ptr + work.HEAD, heads, real)
+        tl.store(lines_ptr + work.SINK, joined_top, real)
+
+    table_ptr = block_table_ptr + row.to(tl.int64) * table_stride
+    top = tl.full([ROWS], softmax.FLOOR, tl.float32)
+    totals = tl.zeros([ROWS, KEYS], tl.float32)  # summed late: a row's keys lie in several warps
+    sums = tl.zeros([ROWS, WIDTH], tl.float32)
+    piece_end = tl.minimum(begin + span, end)
+    for start in tl.range(begin, end, KEYS, num_stages=STAGES):
+        k, v = softmax.load_tile(
+            k_cache_ptr, v_cache_ptr, table_ptr, head, start, low, length, CACHE, D, WIDTH, KEYS
+        )
+        k, v = k.to(OPERAND), v.to(OPERAND)
+        if TRANSPOSED:
+            scores = tl.dot(k, q.T, input_precision=PRECISION).T
+        else:
+            scores = tl.dot(q, k.T, input_precision=PRECISION)
+        top, keep, weights = softmax.weigh(
+            softmax.masked(scores * scale, start, places, window), top
+        )
+        totals = totals * keep[:, None] + weights
+        sums *= keep[:, None]
+        if TRANSPOSED:
+            sums = tl.dot(v.T, weights.to(OPERAND).T, sums.T, input_precision=PRECISION).T
+        else:
+            sums = tl.dot(weights.to(OPERAND), v, sums, input_precision=PRECISION)
+
+        if start + KEYS >= piece_end:
+            total = tl.sum(totals, 1)
+            sums *= v_factor
+            if parts == 1:
+                joined_top, joined_total, old, new = softmax.join(
+                    joined_top, joined_total, top, total
+                )
+                joined = joined * old[:, None] + sums * new[:, None]
+            else:
+                cells_ptr = lines_ptr + piece * (work.NOTES + WIDTH)
+                tl.store(cells_ptr + work.TOP, top, real)
+                tl.store(cells_ptr + work.TOTAL, total, real)
+                tl.store(cells_ptr[:, None] + work.NOTES + columns, sums, real[:, None])
+            top = tl.full([ROWS], softmax.FLOOR, tl.float32)
+            totals = tl.zeros([ROWS, KEYS], tl.float32)
+            sums = tl.zeros([ROWS, WIDTH], tl.float32)
+            piece += 1
+            piece_end = tl.minimum(piece_end + span, end)
+
+    if parts == 1:
+        out_ptrs = softmax.rows_at(out_ptr, tokens, heads, out_stride, OUT_STRIDES, WIDTH)
+        tl.store(out_ptrs, joined * (1 / joined_total)[:, None], inside)

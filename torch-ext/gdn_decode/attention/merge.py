@@ -1,0 +1,72 @@
+"""The last launch: it joins the pieces that several programs left in scratch."""
+
+import triton
+import triton.language as tl
+
+from ..overlap import await_previous_kernel
+from . import softmax, work
+
+
+@triton.jit(
+    do_not_specialize=("T", "B", "starts_stride", "most_pieces"),
+    do_not_specialize_on_alignment=("cu_seqlens_q_ptr",),
+)
+def gdn_decode_attention_merge_kernel(
+    cu_seqlens_q_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    workspace_ptr: tl.tensor,
+    T: tl.tensor,
+    B: tl.tensor,
+    out_stride: tl.tensor,
+    starts_stride: tl.tensor,
+    most_pieces: tl.tensor,
+    H: tl.constexpr,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUT_STRIDES: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """out = sum_i 2^top_i sums_i / (2^sink + sum_i 2^top_i total_i), for each line of scratch.
+
+    It also writes zeros to the tokens of `out` that no request has.
+    """
+    if DEPENDENT_LAUNCH:
+        await_previous_kernel()
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    first_token = tl.load(cu_seqlens_q_ptr).to(tl.int32)
+    used = tl.load(cu_seqlens_q_ptr + B * starts_stride).to(tl.int32) - first_token
+    columns = tl.arange(0, WIDTH)
+    columns_ptr = out_ptr + columns.to(tl.int64) * OUT_STRIDES[1]
+
+    for line in range(program, tl.load(work.as_integers(workspace_ptr)), programs):
+        line_ptr = work.line_at(workspace_ptr, line, most_pieces, WIDTH)
+        notes_ptr = work.as_integers(line_ptr)
+        pieces = tl.load(notes_ptr + work.PIECES)
+        token, head = tl.load(notes_ptr + work.TOKEN), tl.load(notes_ptr + work.HEAD)
+        top, total, sums = tl.load(line_ptr + work.SINK), 1.0, tl.zeros([WIDTH], tl.float32)
+        for first in range(0, pieces, AT_ONCE):
+            cells = ()
+            for step in tl.static_range(AT_ONCE):  # first, so that all the loads are in flight
+                cell_ptr = line_ptr + (first + step) * (work.NOTES + WIDTH)
+                real = first + step < pieces
+                inside = columns < tl.where(real, WIDTH, 0)
+                cells += (
+                    tl.load(cell_ptr + work.TOP, real, other=softmax.FLOOR),
+                    tl.load(cell_ptr + work.TOTAL, real, other=0.0),
+                    tl.load(cell_ptr + work.NOTES + columns, inside, other=0.0),
+                )
+            for step in tl.static_range(AT_ONCE):
+                top, total, old, new = softmax.join(
+                    top, total, cells[3 * step], cells[3 * step + 1]
+                )
+                sums = sums * old + cells[3 * step + 2] * new
+        offset = token.to(tl.int64) * out_stride + head.to(tl.int64) * OUT_STRIDES[0]
+        tl.store(columns_ptr + offset, sums * (1 / total), columns < tl.where(pieces > 0, D, 0))
+
+    for pair in range(program, (T - used) * H * GROUP, programs):
+        token, head = pair // (H * GROUP), pair % (H * GROUP)
+        token += tl.where(token < first_token, 0, used)
+        offset = token.to(tl.int64) * out_stride + tl.cast(head, tl.int64) * OUT_STRIDES[0]
+        tl.store(columns_ptr + offset, 0.0, columns < D)

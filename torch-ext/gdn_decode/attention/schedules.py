@@ -1,0 +1,141 @@
+"""Attention's variants, one for each class of query counts, and their schedules."""
+
+import math
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from ..schedule import Gpu, Variant, launch_options, padded
+from ..tuning import Ranges, always
+
+if TYPE_CHECKING:
+    import torch
+
+FEW_QUERIES = 16  # a request with more is a prompt, whose keys are not split
+
+
+class Shape(NamedTuple):
+    HQ: int
+    H: int
+    D: int
+    cache_dtype: "torch.dtype"
+    window: int = 0  # none
+
+    def __str__(self) -> str:
+        return str(key_of("", self, ""))
+
+
+class Key(NamedTuple):
+    gpu: str
+    HQ: int
+    H: int
+    D: int
+    cache: str  # "bfloat16"
+    window: int
+    kernel: str
+
+    def __str__(self) -> str:
+        window = f" and a window of {self.window}" if self.window else ""
+        return f"{self.HQ},{self.H} attention heads of {self.D} with {self.cache} cache{window}"
+
+    @property
+    def main(self) -> "Key":
+        return self._replace(kernel=ONE.name)
+
+    def distance(self, other: "Key") -> float:
+        """The head size and the cache's dtype decide what fits in shared memory."""
+        if (self.D, self.cache.removeprefix("b")) != (other.D, other.cache.removeprefix("b")):
+            return math.inf
+        groups = abs(math.log(self.HQ * other.H / (self.H * other.HQ)))
+        return 2 * groups + abs(math.log(self.H / other.H))
+
+
+def key_of(kernel: str, shape: Shape, gpu: str) -> Key:
+    cache = str(shape.cache_dtype).removeprefix("torch.")
+    return Key(gpu, shape.HQ, shape.H, shape.D, cache, shape.window, kernel)
+
+
+class Schedule(NamedTuple):
+    rows: int  # (query, head) pairs in a program's tile
+    keys: int  # per product
+    warps: int
+    stages: int  # of the pipeline that loads keys
+    programs: int = 0  # among which a batch's keys are shared out; 0 for prompts
+    dependent_launch: bool = False
+    transposed: bool = False
+    scan: int = 128
+    at_once: int = 16
+
+    @property
+    def family(self) -> tuple[int, ...]:
+        return self.rows, self.keys, self.warps, self.transposed
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return launch_options(self.warps, self.dependent_launch, None) | {"num_stages": self.stages}
+
+
+@dataclass(eq=False)
+class AttentionVariant(Variant[Shape, Schedule]):
+    """Its ranges count requests."""
+
+    key_type = Key
+    schedule_type = Schedule
+    choices: ClassVar[Mapping[str, Container[object]]] = {
+        "rows": (16, 32, 64, 128),
+        "keys": (16, 32, 64, 128),
+        "warps": (2, 4, 8),
+        "stages": range(1, 10),
+        "programs": range(1025),
+        "dependent_launch": (False, True),
+        "transposed": (False, True),
+    }
+
+    most_queries: float = math.inf
+
+    def key(self, shape: Shape, gpu: Gpu) -> Key:
+        return key_of(self.name, shape, gpu.name)
+
+    def runnable(self, schedule: Schedule, gpu: Gpu) -> Schedule:
+        return schedule if gpu.overlaps_launches else schedule._replace(dependent_launch=False)
+
+    def suits(self, schedule: Schedule) -> bool:
+        return bool(schedule.programs) == (self.most_queries <= FEW_QUERIES)
+
+    def fault_in(self, schedule: Schedule) -> str | None:
+        unsuited = None if self.suits(schedule) else f"programs is {schedule.programs!r}"
+        return super().fault_in(schedule) or unsuited
+
+    def schedules(self, shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
+        """A call runs two variants, and a schedule that is being tried is for one of them."""
+        tried = gpu.held and self.suits(gpu.held)
+        return super().schedules(shape, gpu if tried else gpu._replace(held=None))
+
+
+def _few_queries(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
+    if gpu.interpreted:
+        return always(Schedule(16, 64, 4, 1, programs=8))
+    if gpu.backend == "cuda" and shape.cache_dtype.itemsize < 4:
+        return always(Schedule(16, 32, 4, 5, programs=256, dependent_launch=True))
+    return always(Schedule(16, 16, 4, 1, programs=256, dependent_launch=True))
+
+
+def _prompts(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
+    if gpu.interpreted:
+        return always(Schedule(128, 64, 4, 1))
+    if gpu.backend == "cuda" and shape.cache_dtype.itemsize < 4:
+        return always(
+            Schedule(64, 32 if padded(shape.D) > 128 else 64, 4, 2, dependent_launch=True)
+        )
+    return always(Schedule(16, 16, 4, 1, dependent_launch=True))
+
+
+ONE = AttentionVariant("attention", _few_queries, 1)
+DRAFTS = AttentionVariant("attention, 4 queries", _few_queries, 4, same_bits_as=ONE)
+MORE_DRAFTS = AttentionVariant("attention, 16 queries", _few_queries, FEW_QUERIES, same_bits_as=ONE)
+PROMPTS = AttentionVariant("attention, prompts", _prompts)
+VARIANTS = ONE, DRAFTS, MORE_DRAFTS, PROMPTS
+
+
+def variant_for(max_query_len: int) -> AttentionVariant:
+    return next(variant for variant in VARIANTS if max_query_len <= variant.most_queries)
