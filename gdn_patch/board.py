@@ -20,7 +20,12 @@ class Verdict(NamedTuple):
 
 
 UNDECIDED = Verdict("undecided", "only the GPU can decide, and there is none here")
+NO_FIGURES = "there are no figures for this GPU"
 UNMEASURED = "it has not measured faster on this GPU"
+
+
+def switched_off(switch: str) -> Verdict:
+    return Verdict("off", f"{switch} is 0", "on: unset it")
 
 
 @dataclass

@@ -62,6 +62,9 @@ HeadsOption = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY,VALUE", help="Head counts, in place of a model; repeatable."),
 ]
+Fp8Option = Annotated[
+    bool, typer.Option("--fp8-cache", help="Attention as with vLLM's --kv-cache-dtype fp8.")
+]
 StateOption = Annotated[list[StateDtype] | None, typer.Option(help="State dtype; repeatable.")]
 
 
@@ -179,9 +182,11 @@ def bench(
     ] = None,
     as_json: JsonOption = False,
     python: PythonOption = None,
+    fp8_cache: Fp8Option = False,
 ) -> None:
     """Time the kernels beside the installed host's, by default for all of Qwen's shapes."""
     choice = {"model": model, "tp": tp, "heads": heads or [], "states": _values(state)}
+    choice["fp8_cache"] = fp8_cache
     options = {"host": host, "kernels": _values(kernel), "choice": choice, "as_json": as_json}
     more = {"batches": batch or [], "beside": beside and str(beside)}
     _in_servers_python("bench", host, python, **options, **more)
@@ -197,9 +202,11 @@ def tune(
     state: StateOption = None,
     as_json: JsonOption = False,
     python: PythonOption = None,
+    fp8_cache: Fp8Option = False,
 ) -> None:
     """Find this GPU's fastest schedules for a model, and store them for the server."""
     choice = {"model": model, "tp": tp, "heads": heads or [], "states": _values(state)}
+    choice["fp8_cache"] = fp8_cache
     options = {"host": host, "kernels": _values(kernel), "choice": choice, "as_json": as_json}
     _in_servers_python("tune", host, python, **options)
 

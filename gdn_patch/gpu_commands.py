@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,14 @@ from .measure import machine, ops
 def _require_gpu(command: str) -> None:
     if machine.prepare() != "cuda":
         raise PatchError(f"`{command}` needs a GPU, and torch sees none. `check` runs without one.")
+
+
+def _require_layers(layers: Mapping[Any, Sequence[Any]]) -> None:
+    if not any(layers.values()):
+        raise PatchError(
+            "There is no layer for this kernel. Name a model whose config has num_attention_heads, "
+            "num_key_value_heads and a head_dim of at most 256."
+        )
 
 
 def _check() -> int:
@@ -46,6 +54,8 @@ def _bench(
         chosen = Choice(server := host_named(host), **choice)
         operations = ops.records(kernels)
         layers = {operation: operation.benchmark_layers(chosen) for operation in operations}
+        layers = {operation: found for operation, found in layers.items() if found}
+        _require_layers(layers)
         _require_gpu("bench")
         stock = installed_stock(server, Path(beside) if beside else None)
         with display.waiting("Compiling"):
@@ -81,6 +91,7 @@ def _tune(host: str, kernels: list[str], choice: dict[str, Any], as_json: bool) 
 
         chosen = Choice(server := host_named(host), **choice)
         layers = {operation: operation.chosen_layers(chosen) for operation in ops.records(kernels)}
+        _require_layers(layers)
         _require_gpu("tune")
         if moved := store.save({}):  # now, so that a folder that is not writable costs no time
             display.say(f"The earlier table was damaged. It is kept as {moved}.", "yellow")

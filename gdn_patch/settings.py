@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+ATTENTION = "GDN_DECODE_ATTENTION"
 DEFERRED_WRITES = "GDN_DECODE_DEFERRED_WRITES"
 DISABLE = "GDN_DECODE_DISABLE"
 HALF_READS = "GDN_DECODE_HALF_READS"
@@ -13,6 +14,7 @@ NO = ("", "0", "false", "no", "off")
 # docs/patcher.md has this table.
 EFFECTS = {
     f"{DISABLE}=1": "starts a patched server as stock",
+    f"{ATTENTION}=0|1": "turns paged attention off, or on for any model and GPU",
     f"{DEFERRED_WRITES}=0|1": "turns deferred writes off, or on for any GPU; vLLM's flags win",
     f"{HALF_READS}=0|1": "overrides `apply --half-reads`",
     f"{LEAN_STEP}=0|1": "turns the lean step and all that builds on it off, or on for any GPU",

@@ -87,7 +87,7 @@ class Host:
     rows: tuple[Row, ...]
     replacements: tuple[Replacement, ...]  # all others build on the first
     patched_roles: tuple[str, ...]  # the modules that call us when they load, in import order
-    guard_roles: tuple[str, ...]  # likewise, where they exist; these replace no kernel
+    guard_roles: tuple[str, ...]  # likewise, where they exist; any model may load these
     plugins: Plugins
     invariance_switch: str  # the variable that asks for the same bits at every batch size
     state_dtype: StateDtype

@@ -58,7 +58,7 @@ _NEW_FLA = "vllm.third_party.flash_linear_attention.ops"
 
 def attention_rival(flash_version: int | None) -> str:
     """What a tuning table calls the host's function: FlashAttention's, or for None Triton's."""
-    return f"vllm, flash {flash_version}" if flash_version else "vllm, triton"
+    return f"vLLM's FlashAttention {flash_version}" if flash_version else "vLLM's Triton kernel"
 
 
 def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
@@ -69,6 +69,7 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
         "conv": f"{_LAYERS}.mamba.ops.causal_conv1d",
         TRITON_BACKEND: "vllm.v1.attention.backends.triton_attn",
         FLASH_BACKEND: "vllm.v1.attention.backends.flash_attn",
+        "unified": "vllm.v1.attention.ops.triton_unified_attention",
     }
     if since >= (0, 23):
         modules |= {
@@ -361,6 +362,19 @@ BY_DEFAULT = Replacement(
     forcible=False,
     since=(0, 35),
 )
+ATTENTION = Replacement(
+    "paged attention",
+    (
+        HostCode("unified", UNIFIED),
+        HostCode(TRITON_BACKEND, UNIFIED, "callers"),
+        HostCode(FLASH_BACKEND, FLASH, "callers"),
+        HostCode(FLASH_BACKEND, "forward"),  # from 0.30 it calls through a wrapper
+        HostCode("layer", "__init__"),
+    ),
+    PACKED_DECODE.name,
+    forcible=False,
+    switch=settings.ATTENTION,
+)
 REPORT = Replacement(
     "start-up block",
     (HostCode("layer", "__init__"), HostCode("layer", BACKEND_CHOICE), HostCode("worker", WARM_UP)),
@@ -408,10 +422,10 @@ VLLM = Host(
         *(MIXED_BATCHES, QKV_IN_PLACE, REPLAY_DECODE),
         *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION, MERGED_STREAMS),
         *(DEFERRED_WRITES, HALF_READS, SPECULATION, NEXT_REPLAY, BY_DEFAULT),
-        *(REPORT, METRICS),
+        *(ATTENTION, REPORT, METRICS),
     ),
     patched_roles=("fla", "layer"),
-    guard_roles=("arguments", "frontend", "model defaults", "cache"),
+    guard_roles=("arguments", "frontend", "model defaults", "cache", TRITON_BACKEND, FLASH_BACKEND),
     plugins=Plugins("vllm.general_plugins", "VLLM_PLUGINS"),
     invariance_switch="VLLM_BATCH_INVARIANT",
     state_dtype=StateDtype(config_read_for="(?i)qwen(3_5|4_?exp)"),

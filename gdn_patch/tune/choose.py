@@ -18,6 +18,7 @@ class Timing(NamedTuple):
 
     ours: Mapping[AnySchedule, float]
     peer: float | None  # the fastest
+    peers: Mapping[str, float] = {}  # each one, by its run
 
 
 ByBatch = dict[int, list[Timing]]
@@ -85,9 +86,13 @@ def schedules(
     return Ranges(zip([*limits, math.inf], best, strict=True))
 
 
-def wins(schedule: AnySchedule, timings: list[Timing]) -> bool:
-    """A draw counts, or noise would cut the batch sizes up between two kernels."""
-    return all(math.log(t.ours[schedule] / t.peer) <= _NOISE for t in timings if t.peer)
+def wins(schedule: AnySchedule, timings: list[Timing], run: str = "") -> bool:
+    """A draw counts, or noise would cut the batch sizes up between two kernels.
+
+    It is against the peer with this run, or else the fastest.
+    """
+    pairs = ((t.ours[schedule], t.peers[run] if run else t.peer) for t in timings)
+    return all(math.log(ours / peer) <= _NOISE for ours, peer in pairs if peer)
 
 
 def ours_runs(won: Mapping[int, bool], row_size: int) -> Ranges[bool]:

@@ -135,25 +135,29 @@ class Search:
             peer = mean([timing.peer for timing in found])
             yield Row(variant.name, batch, before, after or 0, peer, choose.wins(new, found))
 
-    def _comparisons(self, rows: list[Row]) -> dict[str, Comparison]:
-        if not (self.stock and rows[0].rival):
+    def _comparisons(self, chosen: Ranges, by_batch: choose.ByBatch) -> dict[str, Comparison]:
+        if not (self.stock and all(timing.peer for timing in by_batch[min(by_batch)])):
             return {}
-        won = {row.batch: row.ours_runs for row in rows}
-        if self.operation.wins_only_where_timed:
-            won[max(won) + 1] = False
-        ours_runs = choose.ours_runs(won, self.layer.row_size)
-        return {self.stock.host.package: Comparison(self.stock.version, ours_runs)}
+        size, found = self.layer.row_size, {}
+        rivals = self.operation.rivals(self.layer, self.stock) or {"": self.stock.host.package}
+        for run, name in rivals.items():
+            won = {b: choose.wins(chosen.at(b * size), by_batch[b], run) for b in by_batch}
+            if self.operation.wins_only_where_timed:
+                won[max(won) + 1] = False
+            found[name] = Comparison(self.stock.version, choose.ours_runs(won, size))
+        return found
 
     def run(self, deadline: float) -> Result:
         families = self._validate(deadline)
         timed = self._time(families)
         members = choose.winners(families, timed.values())
-        entries, all_rows = {}, []
+        entries = {}
+        all_rows: list[Row] = []
         for variant, by_batch in timed.items():
             chosen = choose.schedules(members, by_batch, self.layer.row_size)
-            all_rows += (rows := list(self._rows(variant, chosen, by_batch)))
+            all_rows += self._rows(variant, chosen, by_batch)
             entries[variant.key(self.layer.shape, self.gpu)] = Entry(
-                chosen, self._comparisons(rows)
+                chosen, self._comparisons(chosen, by_batch)
             )
         store.save(entries)
         name = self.group[0].name

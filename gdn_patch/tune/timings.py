@@ -58,8 +58,9 @@ def time_schedules(
         # A time that is the difference of two needs more replays.
         replays = timing.REPLAYS if "overhead" in runs else 7
         times = timing.graph_microseconds(workload._replace(runs=runs), replays, least_cycles=2)
-        peer = min((times[name] for name in target.peers if name in times), default=None)
-        return Timing({schedule: times[str(schedule)] for schedule in schedules}, peer)
+        peers = {name: times[name] for name in target.peers if name in times}
+        ours = {schedule: times[str(schedule)] for schedule in schedules}
+        return Timing(ours, min(peers.values(), default=None), peers)
 
     try:
         return list(map(measure, operation.targets(variant, stock)))

@@ -38,6 +38,7 @@ def config(wish="unsaid", drafts=0, connector=False, **changes):
             **{"dtype": FP32, "runner_type": "generate", "architecture": "Qwen3_5"},
             **{"max_model_len": 1024, "hf_text_config": Bag(model_type="qwen3_5_text")},
             **{"get_num_kv_heads": lambda _: 1, "get_head_size": lambda: 16},
+            "get_num_attention_heads": lambda _: 2,
             "get_num_layers_by_block_type": lambda *_: 1,
         },
         "cache": {
@@ -54,6 +55,7 @@ def config(wish="unsaid", drafts=0, connector=False, **changes):
         },
         "speculative": {"method": "mtp", "enable_adaptive_verification": False},
         "mamba": {"backend": "triton", "enable_stochastic_rounding": False},
+        "attention": {"backend": None, "flash_attn_version": None},
         "device": {"device": torch.device(DEVICE)},
         "compilation": {"static_forward_context": {}, wishes._WISH: wish},
     }

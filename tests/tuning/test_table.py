@@ -18,6 +18,7 @@ from gdn_decode.tuning import VARIANTS, Comparison, Entry, always
 from gdn_patch.errors import PatchError
 from gdn_patch.measure import ops
 from gdn_patch.measure.delta_rule.layer import Layer
+from gdn_patch.measure.delta_rule.record import DeltaRuleOperation
 from gdn_patch.tune import store
 from support import example_op
 from support.envs import ROOT
@@ -68,7 +69,8 @@ def test_an_entry_holds_only_for_its_gpu_shape_and_host(path):
 def test_the_defaults_cover_every_kernel(name, layer):
     gpu = Gpu("cuda", 90, 32, name)
     assert PLAIN.origin(SHAPE, gpu) == "its own defaults" and not PLAIN.origin(layer.shape, gpu)
-    for kernel in (v.name for record in ops.records() for v in record.variants_for(layer)):
+    delta_rule = [record for record in ops.records() if isinstance(record, DeltaRuleOperation)]
+    for kernel in (v.name for record in delta_rule for v in record.variants_for(layer)):
         timed = (
             H100 if kernel.startswith(("prefill", "verify", "deferred")) else name,
             kernel,
@@ -159,7 +161,7 @@ def test_saving_keeps_other_gpus_and_other_hosts(path):
 
 def test_what_a_later_release_stored_is_skipped_and_kept(path, caplog):
     later = json.loads(FORMAT_1) | {"notes": {"by": "a later release"}}
-    later["entries"].append({"kernel": "attention", "ladder": "of another form"})
+    later["entries"].append({"kernel": "sampling", "ladder": "of another form"})
     later["more_entries"] = [{"kernel": "experts", "top_k": 8}]
     path.write_text(json.dumps(later))
     assert tuning.users() == tuning.decode(FORMAT_1) and not caplog.messages

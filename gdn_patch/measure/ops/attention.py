@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -108,9 +107,8 @@ class Attention(Operation[Layer]):
         return Inputs(layer, device).batch(queries, lengths)
 
     def applies(self, variant: Variant, layer: Layer) -> bool:
-        return not layer.fp8 or attention.call.reads_fp8(
-            gpu_of(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        )
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return not layer.fp8 or attention.call.reads_fp8(gpu_of(device))
 
     def results(self, x: Arguments, returned: Tensor) -> Results:
         return Results(returned)

@@ -5,6 +5,7 @@ from .. import packed
 from ..seam import Seam
 from . import (
     allocation,
+    attention,
     building,
     graphs,
     lean,
@@ -26,6 +27,7 @@ SEAMS = (
     Seam(vllm.QKV_IN_PLACE, "layer", tokens.attach_qkv_in_place),
     Seam(vllm.DEFERRED_WRITES, "layer", building.attach),
     Seam(vllm.REPORT, "layer", building.attach),
+    Seam(vllm.ATTENTION, "layer", building.attach),
     Seam(vllm.LEAN_STEP, "layer", lean.attach),
     Seam(vllm.LATE_TABLES, "layer", tables.attach),
     Seam(vllm.PACKED_DECODE, "layer", prefetch.attach),
@@ -38,4 +40,6 @@ SEAMS = (
     Seam(vllm.LARGER_GRAPHS, "model defaults", graphs.attach),
     Seam(vllm.NEXT_REPLAY, "model defaults", qwen3_next.attach),
     Seam(vllm.QUIET_ALLOCATION, "cache", allocation.attach),
+    Seam(vllm.ATTENTION, vllm.TRITON_BACKEND, attention.attach_to(vllm.UNIFIED)),
+    Seam(vllm.ATTENTION, vllm.FLASH_BACKEND, attention.attach_to(vllm.FLASH)),
 )

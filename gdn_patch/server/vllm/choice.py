@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ... import settings
-from ...board import BOARD, UNDECIDED, UNMEASURED, Verdict
+from ...board import BOARD, NO_FIGURES, UNDECIDED, UNMEASURED, Verdict, switched_off
 from ...hosts import vllm
 from .. import plugins
 from ..routing import Gpu, kernels, ours_runs, wants_invariance
@@ -112,7 +112,7 @@ def by_config(layer: Any, loaded: Loaded) -> Verdict | None:
     if wish == "no":
         return Verdict("off", "you passed --no-use-replayssm", "on: leave it out")
     if settings.is_off(os.environ, switch):
-        return Verdict("off", f"{switch} is 0", "on: unset it")
+        return switched_off(switch)
     if vllm.BY_DEFAULT.name not in loaded.accepted:
         return Verdict("off", BOARD.refused[vllm.BY_DEFAULT.name])
     if why := _why_unserved(layer, loaded) or _why_vllm_refuses(layer):
@@ -139,7 +139,7 @@ def by_gpu(layer: Any, gpu: Gpu | None) -> Verdict:
         return UNDECIDED
     operation = kernels.verify if config.num_speculative_tokens else kernels.deferred
     if not operation.schedules.FULL_READS.was_timed(shape_of_layer(layer), gpu):
-        return Verdict("off", "there are no figures for this GPU", f"on: `tune`, or {switch}=1")
+        return Verdict("off", NO_FIGURES, f"on: `tune`, or {switch}=1")
     if config.num_speculative_tokens:
         return Verdict("on", "drafts are verified on one state a request", _TURN_OFF)
     if not (rows := fewest_rows(layer, gpu)):

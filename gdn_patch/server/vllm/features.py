@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import settings
-from ...board import BOARD, Verdict
+from ...board import BOARD, Verdict, switched_off
 from ...hosts import vllm
 from ...hosts.table import Replacement
 from ..routing import Gpu, kernels
 from ..seam import Loaded
-from . import choice, graphs, half_reads, lean, step
+from . import attention_choice, choice, graphs, half_reads, lean, step
 from .layer import shape_of_layer
 
 
@@ -31,7 +31,7 @@ def verdicts(layer: Any, loaded: Loaded, gpu: Gpu | None) -> dict[str, Verdict]:
     def judged(replacement: Replacement, judge: Callable[[], Verdict]) -> Verdict:
         name, switch = replacement.name, replacement.switch
         if switch and settings.is_off(os.environ, switch):
-            return Verdict("off", f"{switch} is 0", "on: unset it")
+            return switched_off(switch)
         if why := BOARD.refused.get(name):
             return Verdict("off", why)
         found = judge()
@@ -45,5 +45,6 @@ def verdicts(layer: Any, loaded: Loaded, gpu: Gpu | None) -> dict[str, Verdict]:
         vllm.LARGER_GRAPHS: lambda: graphs.verdict(layer, gpu, lean.gains_from_graphs),
         vllm.DEFERRED_WRITES: lambda: deferring,
         vllm.HALF_READS: lambda: half_reads.verdict(layer, loaded, deferring),
+        vllm.ATTENTION: lambda: attention_choice.verdict(layer, gpu),
     }
     return {replacement.name: judged(replacement, judge) for replacement, judge in judges.items()}

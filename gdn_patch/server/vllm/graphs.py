@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ... import settings
-from ...board import BOARD, UNDECIDED, Verdict
+from ...board import BOARD, NO_FIGURES, UNDECIDED, Verdict
 from ...hosts import vllm
 from ...hosts.table import Row
 from .. import rebind
@@ -39,7 +39,6 @@ _DECODE_SETTINGS = (
 _STOCK = "_gdn_decode_stock_sizes"  # on the compilation config, which is pickled for the workers
 _WHY_NOT = "_gdn_decode_why_no_graphs"  # likewise; None if sizes were added
 _WIDEST_FULL = "_gdn_decode_widest_full_graph"  # likewise, in a worker that keeps our sizes
-_NO_FIGURES = "there are no figures for this GPU"
 
 SPARE_BYTES = 4 << 30  # for all graphs, ours and vLLM's, and for a step's scratch memory
 COST_BYTES = 1 << 30  # of ours
@@ -77,7 +76,7 @@ def verdict(layer: Any, gpu: Gpu | None, gains: Callable[[Any, Gpu], bool]) -> V
     if gpu is None and not settings.is_on(os.environ, switch):
         return UNDECIDED
     if gpu and not gains(layer, gpu):
-        return Verdict("off", _NO_FIGURES, f"on: `tune`, or {switch}=1")
+        return Verdict("off", NO_FIGURES, f"on: `tune`, or {switch}=1")
     most = compilation.max_prefill_cudagraph_capture_tokens
     return Verdict("on", f"steps of up to {most} tokens run as graphs", "off: set any graph size")
 
@@ -115,7 +114,7 @@ def _spare_bytes(config: Any, for_cache: int, device: torch.device) -> float:
 def _why_not(gains: Callable[..., bool], worker: Any, for_cache: int) -> str | None:
     config = worker.vllm_config
     if not all(gains(layer, worker.device) for layer in layers_in(config)):
-        return f"{_NO_FIGURES}. {settings.LEAN_STEP}=1 turns them on"
+        return f"{NO_FIGURES}. {settings.LEAN_STEP}=1 turns them on"
     if _spare_bytes(config, for_cache, worker.device) < SPARE_BYTES:
         return f"they need {SPARE_BYTES >> 30} GiB of memory to spare"
     return None

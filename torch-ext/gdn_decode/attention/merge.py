@@ -47,7 +47,7 @@ def gdn_decode_attention_merge_kernel(
         token, head = tl.load(notes_ptr + work.TOKEN), tl.load(notes_ptr + work.HEAD)
         top, total, sums = tl.load(line_ptr + work.SINK), 1.0, tl.zeros([WIDTH], tl.float32)
         for first in range(0, pieces, AT_ONCE):
-            cells = ()
+            cells = ()  # type: tuple
             for step in tl.static_range(AT_ONCE):  # first, so that all the loads are in flight
                 cell_ptr = line_ptr + (first + step) * (work.NOTES + WIDTH)
                 real = first + step < pieces

@@ -82,7 +82,7 @@ def gdn_decode_attention_prompts_kernel(
     first_place = length - queries + first_pair // GROUP
     low = tl.maximum(first_place + 1 - window, 0)
     high = tl.minimum(length - queries + (first_pair + ROWS - 1) // GROUP + 1, length)
-    table_ptr = block_table_ptr + row.to(tl.int64) * table_stride
+    table_ptr = block_table_ptr + tl.cast(row, tl.int64) * table_stride
     top = softmax.sink_scores(sinks_ptr, heads, SINKS_STRIDE)
     total = tl.full([ROWS], 1, tl.float32)
     sums = tl.zeros([ROWS, WIDTH], tl.float32)

@@ -5,6 +5,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from .. import tuning
 from ..schedule import Gpu, Variant, launch_options, padded
 from ..tuning import Ranges, always
 
@@ -99,6 +100,13 @@ class AttentionVariant(Variant[Shape, Schedule]):
     def runnable(self, schedule: Schedule, gpu: Gpu) -> Schedule:
         return schedule if gpu.overlaps_launches else schedule._replace(dependent_launch=False)
 
+    def ours_runs(self, shape: Shape, gpu: Gpu, host: str) -> Ranges[bool]:
+        """Only figures for this very GPU and shape count: the host's kernels are close."""
+        for table in (tuning.users(), tuning.shipped()):
+            if (entry := table.get(self.key(shape, gpu))) and host in entry.hosts:
+                return entry.hosts[host].ours_runs
+        return always(gpu.interpreted)
+
     def suits(self, schedule: Schedule) -> bool:
         return bool(schedule.programs) == (self.most_queries <= FEW_QUERIES)
 
@@ -131,8 +139,8 @@ def _prompts(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
 
 
 ONE = AttentionVariant("attention", _few_queries, 1)
-DRAFTS = AttentionVariant("attention, 4 queries", _few_queries, 4, same_bits_as=ONE)
-MORE_DRAFTS = AttentionVariant("attention, 16 queries", _few_queries, FEW_QUERIES, same_bits_as=ONE)
+DRAFTS = AttentionVariant("attention, 2-4", _few_queries, 4, same_bits_as=ONE)
+MORE_DRAFTS = AttentionVariant("attention, 5-16", _few_queries, FEW_QUERIES, same_bits_as=ONE)
 PROMPTS = AttentionVariant("attention, prompts", _prompts)
 VARIANTS = ONE, DRAFTS, MORE_DRAFTS, PROMPTS
 
