@@ -40,7 +40,7 @@ def _arguments(gpu: Gpu, call: Call, shape: Shape) -> dict[str, Any]:
         # Without the prompts' kernel, the other takes all: a bound that is too low loses nothing.
         most_queries=FEW_QUERIES if call.most_queries > FEW_QUERIES else MOST_PAIRS,
         promised_queries=min(call.most_queries, FEW_QUERIES),
-        most_pieces=most_pieces(shape.H, call.splits),
+        MOST_PIECES=most_pieces(shape.H, call.splits),
         H=shape.H,
         GROUP=shape.HQ // shape.H,
         D=shape.D,
@@ -61,24 +61,24 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
     T, B, H, group = (known[name] for name in ("T", "B", "H", "GROUP"))
 
     def launch(kernel: Any, schedule: Schedule, grid: int, **more: int) -> Launch:
-        every = known | more
+        every = known | dict(SCAN=256) | more
         every |= dict(ROWS=schedule.rows, KEYS=schedule.keys, STAGES=schedule.stages)
-        every |= dict(TRANSPOSED=schedule.transposed, DEPENDENT_LAUNCH=schedule.dependent_launch)
-        every |= dict(SCAN=schedule.scan, AT_ONCE=schedule.at_once)
+        every |= dict(DEPENDENT_LAUNCH=schedule.dependent_launch)
+        every |= dict(AT_ONCE=schedule.at_once, SHORTEST=schedule.shortest, slots=schedule.slots, LONG_PIECE=schedule.long_piece, POLICY="evict_last" * schedule.policy)
         taken = {name: every[name] for name in kernel.arg_names if name in every}
         return Launch(schedule, grid, taken, kernel)
 
     def slot_lines(schedule: Schedule) -> int:
         return min(known["promised_queries"] * group, schedule.rows)
 
-    def decode(schedule: Schedule) -> Launch:
+    def decode(schedule: Schedule, one_scan: bool) -> Launch:
         tiles = min(
             T * -(-group // schedule.rows), (T * group + B * (schedule.rows - 1)) // schedule.rows
         )
         if call.most_queries > FEW_QUERIES:
             tiles = min(tiles, B * -(-FEW_QUERIES * group // schedule.rows))
-        spare = min(schedule.programs // H, tiles * (known["most_pieces"] - 1))
-        more = dict(slot_lines=slot_lines(schedule), programs=schedule.programs)
+        spare = min(schedule.programs // H, tiles * (known["MOST_PIECES"] - 1))
+        more = dict(slot_lines=slot_lines(schedule), programs=schedule.programs, ONE_SCAN=one_scan, SCAN=32 if one_scan else 256)
         return launch(
             gdn_decode_attention_decode_kernel, schedule, H * max(tiles + spare, 1), **more
         )
@@ -90,13 +90,13 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
     few = schedules.variant_for(known["promised_queries"])
     chosen = few.schedules(shape, gpu).at(B)
     many = schedules.PROMPTS.schedules(shape, gpu)
-    merging = Schedule(16, 16, 4, 1, dependent_launch=gpu.overlaps_launches, at_once=chosen.at_once)
-    mergers = min(T * shape.HQ, 8 if gpu.interpreted else _MERGERS)
+    merging = Schedule(16, 16, chosen.merge_warps, 1, dependent_launch=gpu.overlaps_launches, at_once=chosen.at_once, policy=chosen.policy)
+    mergers = min(T * H * slot_lines(chosen), chosen.slots * slot_lines(chosen), T * shape.HQ, 8 if gpu.interpreted else _MERGERS)
     merge = launch(gdn_decode_attention_merge_kernel, merging, mergers)
 
     used = dict.fromkeys(s for variant in few.group for s in variant.schedules(shape, gpu).values)
-    before = [prompts(many.at(B))] * (call.most_queries > FEW_QUERIES) + [decode(chosen)]
-    return Plan(merge, [*map(decode, used), *map(prompts, many.values), merge], before)
+    before = [prompts(many.at(B))] * (call.most_queries > FEW_QUERIES) + [decode(chosen, B <= 32)]
+    return Plan(merge, [*(decode(s, one) for s in used for one in (True, False)), *map(prompts, many.values), merge], before)
 
 
 def _on_cpu(call: Call) -> None:
@@ -181,7 +181,7 @@ def paged_attention(
     if workspace is None:
         workspace = new_workspace(q, k_cache, max_query_len=max_query_len, splits=splits)
     tensors = q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, sinks
-    options = min(max_query_len, FEW_QUERIES + 1), min(window or 0, MOST_PAIRS), splits or 0
+    options = min(max(max_query_len, 1), FEW_QUERIES + 1), min(window or 0, MOST_PAIRS), splits or 0
     factors = scale * q_factor * k_factor, v_factor
     launcher(Call(*tensors, q_scale, k_scale, v_scale, out, workspace, *factors, *options))
     return out
@@ -191,5 +191,5 @@ def new_workspace(
     q: Tensor, k_cache: Tensor, *, max_query_len: int, splits: int | None = None
 ) -> Tensor:
     """For calls with up to as many tokens, queries and splits. It stops growing at 128 tokens."""
-    size = workspace_size(q, k_cache, max_query_len, splits or 0)
+    size = workspace_size(q, k_cache, max(max_query_len, 1), splits or 0)
     return q.new_empty(size, dtype=torch.float32)

@@ -12,7 +12,7 @@ TABLES = ("block_table_ptr", "seq_lens_ptr", "cu_seqlens_q_ptr")
 
 
 @triton.jit(
-    do_not_specialize=(*COUNTS, "promised_queries", "most_pieces", "slot_lines", "programs"),
+    do_not_specialize=(*COUNTS, "promised_queries", "slots", "slot_lines", "programs"),
     do_not_specialize_on_alignment=TABLES,
 )
 def gdn_decode_attention_decode_kernel(
@@ -39,7 +39,7 @@ def gdn_decode_attention_decode_kernel(
     window: tl.tensor,
     most_queries: tl.tensor,
     promised_queries: tl.tensor,
-    most_pieces: tl.tensor,
+    slots: tl.tensor,
     slot_lines: tl.tensor,
     programs: tl.tensor,
     H: tl.constexpr,
@@ -56,8 +56,12 @@ def gdn_decode_attention_decode_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
+    MOST_PIECES: tl.constexpr,
     SCAN: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    ONE_SCAN: tl.constexpr,
+    LONG_PIECE: tl.constexpr,
+    POLICY: tl.constexpr,
+    SHORTEST: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """out = softmax([sink, scale q K^T]) [0, V], for requests of up to `most_queries` queries.
@@ -69,9 +73,9 @@ def gdn_decode_attention_decode_kernel(
         await_previous_kernel()
     head = tl.program_id(0) % H
     batch = cu_seqlens_q_ptr, starts_stride, seq_lens_ptr, lengths_stride, B
-    rules = window, most_queries, promised_queries, most_pieces
+    rules = window, most_queries, promised_queries, MOST_PIECES, SHORTEST
     row, item, parts, divided_before, divided = work.assign(
-        tl.program_id(0) // H, batch, rules, programs, H, (ROWS, GROUP), SCAN
+        tl.program_id(0) // H, batch, rules, programs, slots, H, (ROWS, GROUP), SCAN, ONE_SCAN
     )
     if tl.program_id(0) == 0:
         tl.store(work.as_integers(workspace_ptr), divided * H * slot_lines)
@@ -80,7 +84,21 @@ def gdn_decode_attention_decode_kernel(
 
     first_token, queries, length = work.sizes_of(row, batch)
     tiles = tl.cdiv(queries * GROUP, ROWS)
-    tile, part = item % tiles, item // tiles  # tiles side by side, so that they share L2's keys
+    part = tl.where(parts > 1, work.quotient(item, tiles), 0)
+    tile = item - part * tiles  # tiles run side by side, so that they share keys in L2
+    low = tl.maximum(length - queries + 1 - window, 0)
+    origin = low // KEYS * KEYS
+    span = tl.minimum(tl.cdiv(2 * (length - origin), MOST_PIECES), LONG_PIECE)
+    span = tl.maximum(tl.maximum(tl.cdiv(length - origin, MOST_PIECES), span), SHORTEST)
+    span = tl.cdiv(span, KEYS) * KEYS
+    pieces = tl.cdiv(length - origin, span)
+    piece = work.quotient(part * pieces, parts)
+    begin = origin + piece * span
+    end = tl.minimum(origin + work.quotient((part + 1) * pieces, parts) * span, length)
+    table_ptr = block_table_ptr + tl.cast(row, tl.int64) * table_stride
+    # The loop reads this only once q has arrived. So both come from memory at the same time.
+    tl.load(table_ptr + begin // CACHE[0] * CACHE[1], begin < end, volatile=True)
+
     pairs = tile * ROWS + tl.arange(0, ROWS)
     real = pairs < queries * GROUP
     tokens, heads = first_token + pairs // GROUP, head * GROUP + pairs % GROUP
@@ -92,31 +110,12 @@ def gdn_decode_attention_decode_kernel(
     scale, v_factor = softmax.factors(
         scale, v_factor, q_scale_ptr, k_scale_ptr, v_scale_ptr, row, head, SCALE_STRIDES
     )
-
-    low = tl.maximum(length - queries + 1 - window, 0)
-    origin = low // KEYS * KEYS
-    span = tl.maximum(tl.cdiv(length - origin, most_pieces), work.SHORTEST_PIECE)
-    span = tl.cdiv(span, KEYS) * KEYS
-    pieces = tl.cdiv(length - origin, span)
-    piece = part * pieces // parts
-    begin = origin + piece * span
-    end = tl.minimum(origin + (part + 1) * pieces // parts * span, length)
+    lines = ((divided_before + tile) * H + head) * slot_lines + tl.arange(0, ROWS)
+    lines_ptr = work.line_at(workspace_ptr, lines, MOST_PIECES, WIDTH)
 
     joined_top = softmax.sink_scores(sinks_ptr, heads, SINKS_STRIDE)
     joined_total = tl.full([ROWS], 1, tl.float32)
     joined = tl.zeros([ROWS, WIDTH], tl.float32)
-    lines = ((divided_before + tile) * H + head) * slot_lines + tl.arange(0, ROWS)
-    lines_ptr = work.line_at(workspace_ptr, lines, most_pieces, WIDTH)
-    if (parts > 1) & (part == 0):
-        notes_ptr = work.as_integers(lines_ptr)
-        tl.store(
-            notes_ptr + work.PIECES, tl.where(real, pieces, 0), tl.arange(0, ROWS) < slot_lines
-        )
-        tl.store(notes_ptr + work.TOKEN, tokens, real)
-        tl.store(notes_ptr + work.HEAD, heads, real)
-        tl.store(lines_ptr + work.SINK, joined_top, real)
-
-    table_ptr = block_table_ptr + row.to(tl.int64) * table_stride
     top = tl.full([ROWS], softmax.FLOOR, tl.float32)
     totals = tl.zeros([ROWS, KEYS], tl.float32)  # summed late: a row's keys lie in several warps
     sums = tl.zeros([ROWS, WIDTH], tl.float32)
@@ -125,34 +124,25 @@ def gdn_decode_attention_decode_kernel(
         k, v = softmax.load_tile(
             k_cache_ptr, v_cache_ptr, table_ptr, head, start, low, length, CACHE, D, WIDTH, KEYS
         )
-        k, v = k.to(OPERAND), v.to(OPERAND)
-        if TRANSPOSED:
-            scores = tl.dot(k, q.T, input_precision=PRECISION).T
-        else:
-            scores = tl.dot(q, k.T, input_precision=PRECISION)
-        top, keep, weights = softmax.weigh(
-            softmax.masked(scores * scale, start, places, window), top
-        )
+        scores = tl.dot(q, k.to(OPERAND).T, input_precision=PRECISION) * scale
+        top, keep, weights = softmax.weigh(softmax.masked(scores, start, places, window), top)
         totals = totals * keep[:, None] + weights
         sums *= keep[:, None]
-        if TRANSPOSED:
-            sums = tl.dot(v.T, weights.to(OPERAND).T, sums.T, input_precision=PRECISION).T
-        else:
-            sums = tl.dot(weights.to(OPERAND), v, sums, input_precision=PRECISION)
+        sums = tl.dot(weights.to(OPERAND), v.to(OPERAND), sums, input_precision=PRECISION)
 
         if start + KEYS >= piece_end:
             total = tl.sum(totals, 1)
-            sums *= v_factor
+            if k.dtype.is_fp8():
+                sums *= v_factor
             if parts == 1:
-                joined_top, joined_total, old, new = softmax.join(
-                    joined_top, joined_total, top, total
-                )
-                joined = joined * old[:, None] + sums * new[:, None]
+                joined_top, old, new = softmax.join(joined_top, top)
+                joined_total = tl.fma(total, new, joined_total * old)
+                joined = tl.fma(sums, new[:, None], joined * old[:, None])
             else:
                 cells_ptr = lines_ptr + piece * (work.NOTES + WIDTH)
-                tl.store(cells_ptr + work.TOP, top, real)
-                tl.store(cells_ptr + work.TOTAL, total, real)
-                tl.store(cells_ptr[:, None] + work.NOTES + columns, sums, real[:, None])
+                tl.store(cells_ptr + work.TOP, top, real, eviction_policy=POLICY)
+                tl.store(cells_ptr + work.TOTAL, total, real, eviction_policy=POLICY)
+                tl.store(cells_ptr[:, None] + work.NOTES + columns, sums, real[:, None], eviction_policy=POLICY)
             top = tl.full([ROWS], softmax.FLOOR, tl.float32)
             totals = tl.zeros([ROWS, KEYS], tl.float32)
             sums = tl.zeros([ROWS, WIDTH], tl.float32)
@@ -162,3 +152,9 @@ def gdn_decode_attention_decode_kernel(
     if parts == 1:
         out_ptrs = softmax.rows_at(out_ptr, tokens, heads, out_stride, OUT_STRIDES, WIDTH)
         tl.store(out_ptrs, joined * (1 / joined_total)[:, None], inside)
+    elif part == 0:
+        notes_ptr, in_slot = work.as_integers(lines_ptr), tl.arange(0, ROWS) < slot_lines
+        tl.store(notes_ptr + work.PIECES, tl.where(real, pieces, 0), in_slot)
+        tl.store(notes_ptr + work.TOKEN, tokens, real)
+        tl.store(notes_ptr + work.HEAD, heads, real)
+        tl.store(lines_ptr + work.SINK, softmax.sink_scores(sinks_ptr, heads, SINKS_STRIDE), real)

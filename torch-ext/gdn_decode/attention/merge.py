@@ -8,7 +8,7 @@ from . import softmax, work
 
 
 @triton.jit(
-    do_not_specialize=("T", "B", "starts_stride", "most_pieces"),
+    do_not_specialize=("T", "B", "starts_stride"),
     do_not_specialize_on_alignment=("cu_seqlens_q_ptr",),
 )
 def gdn_decode_attention_merge_kernel(
@@ -19,12 +19,13 @@ def gdn_decode_attention_merge_kernel(
     B: tl.tensor,
     out_stride: tl.tensor,
     starts_stride: tl.tensor,
-    most_pieces: tl.tensor,
     H: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
     WIDTH: tl.constexpr,
     OUT_STRIDES: tl.constexpr,
+    MOST_PIECES: tl.constexpr,
+    POLICY: tl.constexpr,
     AT_ONCE: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
@@ -40,28 +41,30 @@ def gdn_decode_attention_merge_kernel(
     columns = tl.arange(0, WIDTH)
     columns_ptr = out_ptr + columns.to(tl.int64) * OUT_STRIDES[1]
 
-    for line in range(program, tl.load(work.as_integers(workspace_ptr)), programs):
-        line_ptr = work.line_at(workspace_ptr, line, most_pieces, WIDTH)
+    line, lines = program, tl.load(work.as_integers(workspace_ptr))
+    while (line == program) | (line < lines):  # the first loads need not wait for `lines`
+        line_ptr = work.line_at(workspace_ptr, line, MOST_PIECES, WIDTH)
         notes_ptr = work.as_integers(line_ptr)
         pieces = tl.load(notes_ptr + work.PIECES)
         token, head = tl.load(notes_ptr + work.TOKEN), tl.load(notes_ptr + work.HEAD)
         top, total, sums = tl.load(line_ptr + work.SINK), 1.0, tl.zeros([WIDTH], tl.float32)
-        for first in range(0, pieces, AT_ONCE):
+        pieces = tl.where(line < lines, pieces, 0)
+        for left in range(pieces, 0, -AT_ONCE):
             cells = ()  # type: tuple
             for step in tl.static_range(AT_ONCE):  # first, so that all the loads are in flight
-                cell_ptr = line_ptr + (first + step) * (work.NOTES + WIDTH)
-                real = first + step < pieces
+                cell_ptr, real = line_ptr + step * (work.NOTES + WIDTH), step < left
                 inside = columns < tl.where(real, WIDTH, 0)
                 cells += (
                     tl.load(cell_ptr + work.TOP, real, other=softmax.FLOOR),
                     tl.load(cell_ptr + work.TOTAL, real, other=0.0),
-                    tl.load(cell_ptr + work.NOTES + columns, inside, other=0.0),
+                    tl.load(cell_ptr + work.NOTES + columns, inside, other=0.0, eviction_policy="evict_first" if POLICY != "" else ""),
                 )
             for step in tl.static_range(AT_ONCE):
-                top, total, old, new = softmax.join(
-                    top, total, cells[3 * step], cells[3 * step + 1]
-                )
-                sums = sums * old + cells[3 * step + 2] * new
+                top, old, new = softmax.join(top, cells[3 * step])
+                total = tl.fma(cells[3 * step + 1], new, total * old)
+                sums = tl.fma(cells[3 * step + 2], new, sums * old)
+            line_ptr += AT_ONCE * (work.NOTES + WIDTH)
+        line += programs
         offset = token.to(tl.int64) * out_stride + head.to(tl.int64) * OUT_STRIDES[0]
         tl.store(columns_ptr + offset, sums * (1 / total), columns < tl.where(pieces > 0, D, 0))
 

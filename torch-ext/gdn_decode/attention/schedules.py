@@ -63,13 +63,16 @@ class Schedule(NamedTuple):
     stages: int  # of the pipeline that loads keys
     programs: int = 0  # among which a batch's keys are shared out; 0 for prompts
     dependent_launch: bool = False
-    transposed: bool = False
-    scan: int = 128
+    slots: int = 64
+    long_piece: int = 512
     at_once: int = 16
+    policy: bool = False
+    merge_warps: int = 4
+    shortest: int = 64
 
     @property
     def family(self) -> tuple[int, ...]:
-        return self.rows, self.keys, self.warps, self.transposed
+        return self.rows, self.keys, self.warps
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -89,7 +92,6 @@ class AttentionVariant(Variant[Shape, Schedule]):
         "stages": range(1, 10),
         "programs": range(1025),
         "dependent_launch": (False, True),
-        "transposed": (False, True),
     }
 
     most_queries: float = math.inf

@@ -68,10 +68,12 @@ def _cached(
     D: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
+    # Where a tile lies in one block, the first part is a scalar and the second a constant.
+    cache_ptr += head.to(tl.int64) * CACHE[AT + 2] + blocks * CACHE[AT] + places * CACHE[AT + 1]
     columns = tl.arange(0, WIDTH).to(tl.int64)[None, :]
-    offsets = head.to(tl.int64) * CACHE[AT + 2] + blocks * CACHE[AT] + places * CACHE[AT + 1]
+    offsets = tl.arange(0, live.shape[0]).to(tl.int64)[:, None] * CACHE[AT + 1]
     mask = live[:, None] if D == WIDTH else live[:, None] & (columns < D)
-    return tl.load(cache_ptr + offsets[:, None] + columns * CACHE[AT + 3], mask, other=0.0)
+    return tl.load(cache_ptr + (offsets + columns * CACHE[AT + 3]), mask, other=0.0)
 
 
 @triton.jit
@@ -97,11 +99,12 @@ def load_tile(
     keys = start + tl.arange(0, KEYS)
     live = (keys >= low) & (keys < high)
     if N % KEYS == 0:
-        blocks = tl.load(table_ptr + start // N * CACHE[1])
-        places = start % N + tl.arange(0, KEYS)
+        first = tl.cast(start, tl.uint32)
+        blocks, places = tl.load(table_ptr + first // N * CACHE[1]), first % N
     else:
-        blocks = tl.load(table_ptr + keys // N * CACHE[1], live, other=0)
-        places = keys % N
+        unsigned = keys.to(tl.uint32)  # which divide faster
+        blocks = tl.load(table_ptr + unsigned // N * CACHE[1], live, other=0)[:, None]
+        places = ((unsigned % N).to(tl.int32) - tl.arange(0, KEYS))[:, None]
     blocks, places = blocks.to(tl.int64), places.to(tl.int64)
     k = _cached(k_ptr, head, blocks, places, live, CACHE, 2, D, WIDTH)
     v = _cached(v_ptr, head, blocks, places, live, CACHE, 6, D, WIDTH)
@@ -123,10 +126,7 @@ def weigh(scores: tl.tensor, top: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def join(
-    top: tl.tensor, total: tl.tensor, other_top: tl.tensor, other_total: tl.tensor
-) -> tl.tuple:
-    """Top and total over two sets of keys, and the factors for each one's sums."""
+def join(top: tl.tensor, other_top: tl.tensor) -> tl.tuple:
+    """The top over two sets of keys, and the factors for what was summed under each one's own."""
     higher = tl.maximum(top, other_top)
-    keep, add = tl.exp2(top - higher), tl.exp2(other_top - higher)
-    return higher, total * keep + other_total * add, keep, add
+    return higher, tl.exp2(top - higher), tl.exp2(other_top - higher)

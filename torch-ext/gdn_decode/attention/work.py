@@ -19,14 +19,20 @@ TOP, TOTAL, SINK, TOKEN, HEAD, PIECES = map(tl.constexpr, range(6))
 
 @triton.jit
 def line_at(
-    workspace_ptr: tl.tensor, line: tl.tensor, most_pieces: tl.tensor, WIDTH: tl.constexpr
+    workspace_ptr: tl.tensor, line: tl.tensor, MOST_PIECES: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    return workspace_ptr + NOTES + (line * most_pieces).to(tl.int64) * (NOTES + WIDTH)
+    return workspace_ptr + NOTES + line * (MOST_PIECES * (NOTES + WIDTH))
 
 
 @triton.jit
 def as_integers(words_ptr: tl.tensor) -> tl.tensor:
     return words_ptr.to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def quotient(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """x // y for x below 2^20, in a tenth of the instructions."""
+    return ((x + 0.5) / y).to(tl.int32)
 
 
 @triton.jit
@@ -42,7 +48,7 @@ def sizes_of(rows: tl.tensor, batch: tl.tuple) -> tl.tuple:
 @triton.jit
 def _demand(rows: tl.tensor, batch: tl.tuple, rules: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
     """Each request's tiles under a KV head, its keys, and whether scratch has lines for it."""
-    window, most_queries, promised_queries, _ = rules
+    window, most_queries, promised_queries, _, _ = rules
     _, queries, length = sizes_of(rows, batch)
     tiles = tl.where(queries <= most_queries, tl.cdiv(queries * TILE[1], TILE[0]), 0)
     keys = tl.minimum(length, window + queries - 1).to(tl.float32)
@@ -53,7 +59,7 @@ def _demand(rows: tl.tensor, batch: tl.tuple, rules: tl.tuple, TILE: tl.constexp
 def _parts(keys: tl.tensor, fits: tl.tensor, limits: tl.tuple, rules: tl.tuple) -> tl.tensor:
     """Among how many programs each tile is divided."""
     whole, share = limits
-    parts = tl.ceil(keys / tl.maximum(share, SHORTEST_PIECE)).to(tl.int32)
+    parts = tl.ceil(keys / tl.maximum(share, rules[4])).to(tl.int32)
     return tl.where(fits & (keys > whole), tl.minimum(parts, rules[3]), 1)
 
 
@@ -63,26 +69,28 @@ def assign(
     batch: tl.tuple,
     rules: tl.tuple,
     programs: tl.tensor,
+    slots: tl.tensor,
     H: tl.constexpr,
     TILE: tl.constexpr,
     SCAN: tl.constexpr,
+    ONE_SCAN: tl.constexpr,
 ) -> tl.tuple:
     """Share the batch's keys out among about `programs` programs. `item` counts those of a KV head.
 
     Returns the item's request (at least B if there is none), its place among that request's
     items, the request's parts, and the divided tiles before it and in all.
     """
-    B, lanes = batch[4], tl.arange(0, SCAN)
+    end, lanes = SCAN if ONE_SCAN else batch[4], tl.arange(0, SCAN)
     work = tl.zeros([SCAN], tl.float32)
-    for first in range(0, B, SCAN):
+    for first in range(0, end, SCAN):
         tiles, keys, fits = _demand(first + lanes, batch, rules, TILE)
         work += tiles * keys
     total = tl.sum(work) * (H * 1.001)  # the margin keeps rounding from breaking a bound
-    limits = total / SLOTS, total / programs
+    limits = total / slots, total / programs
     long = total / (4 * SLOTS)  # such requests start first, so that none of them ends alone
 
     early, divided = tl.zeros([SCAN], tl.int32), tl.zeros([SCAN], tl.int32)
-    for first in range(0, B, SCAN):
+    for first in range(0, end, SCAN):
         tiles, keys, fits = _demand(first + lanes, batch, rules, TILE)
         parts = _parts(keys, fits, limits, rules)
         early += tl.where(keys > long, tiles * parts, 0)
@@ -91,15 +99,14 @@ def assign(
     is_early = item < early_items
     item -= tl.where(is_early, 0, early_items)
 
-    row, first, divided_before = 0, 0, 0
-    while (row == first) & (first < B):
+    row, divided_before = 0, 0
+    for first in range(0, end, SCAN):
         tiles, keys, fits = _demand(first + lanes, batch, rules, TILE)
         parts = _parts(keys, fits, limits, rules)
         items = tl.where((keys > long).to(tl.int32) == is_early.to(tl.int32), tiles * parts, 0)
-        passed = tl.cumsum(items, 0) <= item
+        passed = tl.cumsum(items, 0) <= tl.where(row == first, item, -1)
         row += tl.sum(passed.to(tl.int32))
         item -= tl.sum(tl.where(passed, items, 0))
         divided_before += tl.sum(tl.where(passed & (parts > 1), tiles, 0))
-        first += SCAN
     _, own_keys, own_fits = _demand(row, batch, rules, TILE)
     return row, item, _parts(own_keys, own_fits, limits, rules), divided_before, tl.sum(divided)
