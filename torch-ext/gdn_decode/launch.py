@@ -70,7 +70,9 @@ def gpu_of(device: torch.device) -> Gpu:
         return INTERPRETER
     with torch.cuda.device(device):
         target = triton.runtime.driver.active.get_current_target()
-    return Gpu(target.backend, target.arch, target.warp_size, torch.cuda.get_device_name(device))
+    found = torch.cuda.get_device_properties(device)
+    processors = found.multi_processor_count
+    return Gpu(target.backend, target.arch, target.warp_size, found.name, processors=processors)
 
 
 @functools.cache

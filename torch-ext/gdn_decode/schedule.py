@@ -19,6 +19,7 @@ class Gpu(NamedTuple):
     warp_size: int
     name: str = ""
     held: Any = None  # a schedule that stands in for all others, while it is tried
+    processors: int = 128  # multiprocessors, or compute units
 
     @property
     def interpreted(self) -> bool:

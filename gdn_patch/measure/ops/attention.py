@@ -14,8 +14,10 @@ from gdn_decode.attention.schedules import (
     MORE_DRAFTS,
     ONE,
     PROMPTS,
+    SPLIT_ROWS,
     VARIANTS,
     Schedule,
+    wave,
 )
 from gdn_decode.launch import INTERPRETED, gpu_of
 from gdn_decode.schedule import Gpu, Variant
@@ -174,7 +176,16 @@ class Attention(Operation[Layer]):
         return [batch for batch in batches if batch <= max(most, 2)]
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
-        yield from ()
+        if variant is PROMPTS:
+            for sizes in ((128, 64, 8, 2), (64, 64, 4, 2), (128, 32, 8, 2), (64, 32, 4, 2)):
+                yield Schedule(*sizes, dependent_launch=True)
+            return
+        for keys, warps, stages in ((32, 4, 5), (64, 4, 5), (32, 4, 3), (32, 4, 1)):
+            for waves in (1, 2, 4):
+                yield Schedule(SPLIT_ROWS, keys, warps, stages, waves * wave(gpu), True)
+
+    def compiled_as(self, schedule: Schedule) -> Schedule:
+        return schedule._replace(programs=min(schedule.programs, 1))  # their number is an argument
 
 
 RECORD = Attention()

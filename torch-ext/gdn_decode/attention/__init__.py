@@ -14,10 +14,12 @@ from .decode import gdn_decode_attention_decode_kernel
 from .merge import gdn_decode_attention_merge_kernel
 from .prompts import gdn_decode_attention_prompts_kernel
 from .reference import FP8
-from .schedules import FEW_QUERIES, Schedule, Shape
+from .schedules import FEW_QUERIES, SPLIT_ROWS, Schedule, Shape
+from .work import SLOTS
 
 _OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}  # otherwise fp16
-_MERGERS = 1024  # programs at most
+_MERGERS, _FEW_MERGERS = 1024, 128  # programs
+_SCAN, _SMALL_BATCH = 256, 32  # requests whose sizes a program reads at a time
 
 
 def _broadcast_strides(scale: Tensor | None) -> tuple[int, ...]:
@@ -59,44 +61,46 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
     shape = check(call, gpu)
     known = _arguments(gpu, call, shape)
     T, B, H, group = (known[name] for name in ("T", "B", "H", "GROUP"))
+    has_prompts = call.most_queries > FEW_QUERIES
+    slot_lines = min(known["promised_queries"] * group, SPLIT_ROWS)
+    mergers = min(T * H * slot_lines, SLOTS.value * slot_lines, T * shape.HQ)
 
     def launch(kernel: Any, schedule: Schedule, grid: int, **more: int) -> Launch:
-        every = known | dict(SCAN=256) | more
-        every |= dict(ROWS=schedule.rows, KEYS=schedule.keys, STAGES=schedule.stages)
+        every = known | more | dict(ROWS=schedule.rows, KEYS=schedule.keys, STAGES=schedule.stages)
         every |= dict(DEPENDENT_LAUNCH=schedule.dependent_launch)
-        every |= dict(AT_ONCE=schedule.at_once, SHORTEST=schedule.shortest, slots=schedule.slots, LONG_PIECE=schedule.long_piece, POLICY="evict_last" * schedule.policy)
         taken = {name: every[name] for name in kernel.arg_names if name in every}
         return Launch(schedule, grid, taken, kernel)
 
-    def slot_lines(schedule: Schedule) -> int:
-        return min(known["promised_queries"] * group, schedule.rows)
-
-    def decode(schedule: Schedule, one_scan: bool) -> Launch:
-        tiles = min(
-            T * -(-group // schedule.rows), (T * group + B * (schedule.rows - 1)) // schedule.rows
-        )
-        if call.most_queries > FEW_QUERIES:
-            tiles = min(tiles, B * -(-FEW_QUERIES * group // schedule.rows))
-        spare = min(schedule.programs // H, tiles * (known["MOST_PIECES"] - 1))
-        more = dict(slot_lines=slot_lines(schedule), programs=schedule.programs, ONE_SCAN=one_scan, SCAN=32 if one_scan else 256)
-        return launch(
-            gdn_decode_attention_decode_kernel, schedule, H * max(tiles + spare, 1), **more
-        )
-
     def prompts(schedule: Schedule) -> Launch:
         tiles = T * group // schedule.rows + min(B, T // (FEW_QUERIES + 1))
-        return launch(gdn_decode_attention_prompts_kernel, schedule, H * max(tiles, 1))
+        grid = H * max(tiles, 1)
+        return launch(gdn_decode_attention_prompts_kernel, schedule, grid, SCAN=_SCAN)
+
+    def decode(schedule: Schedule, is_small: bool) -> Launch:
+        tiles = min(T * -(-group // SPLIT_ROWS), (T * group + B * (SPLIT_ROWS - 1)) // SPLIT_ROWS)
+        if has_prompts:
+            tiles = min(tiles, B * -(-FEW_QUERIES * group // SPLIT_ROWS))
+        spare = min(schedule.programs // H, tiles * (known["MOST_PIECES"] - 1))
+        more = dict(slot_lines=slot_lines, programs=schedule.programs)
+        more |= dict(ONE_SCAN=is_small, SCAN=_SMALL_BATCH if is_small else _SCAN)
+        grid = H * max(tiles + spare, 1)
+        return launch(gdn_decode_attention_decode_kernel, schedule, grid, **more)
+
+    def merge(are_few: bool) -> Launch:
+        """Few lines wait for memory, so they take more registers to wait only once."""
+        schedule = Schedule(1, 1, 4, 1, dependent_launch=gpu.overlaps_launches)
+        grid = min(mergers, 8 if gpu.interpreted else _MERGERS)
+        at_once = 32 if are_few and not gpu.interpreted else 16
+        return launch(gdn_decode_attention_merge_kernel, schedule, grid, AT_ONCE=at_once)
 
     few = schedules.variant_for(known["promised_queries"])
-    chosen = few.schedules(shape, gpu).at(B)
     many = schedules.PROMPTS.schedules(shape, gpu)
-    merging = Schedule(16, 16, chosen.merge_warps, 1, dependent_launch=gpu.overlaps_launches, at_once=chosen.at_once, policy=chosen.policy)
-    mergers = min(T * H * slot_lines(chosen), chosen.slots * slot_lines(chosen), T * shape.HQ, 8 if gpu.interpreted else _MERGERS)
-    merge = launch(gdn_decode_attention_merge_kernel, merging, mergers)
-
+    before = [prompts(many.at(B))] * has_prompts
+    before.append(decode(few.schedules(shape, gpu).at(B), B <= _SMALL_BATCH))
     used = dict.fromkeys(s for variant in few.group for s in variant.schedules(shape, gpu).values)
-    before = [prompts(many.at(B))] * (call.most_queries > FEW_QUERIES) + [decode(chosen, B <= 32)]
-    return Plan(merge, [*(decode(s, one) for s in used for one in (True, False)), *map(prompts, many.values), merge], before)
+    every = [*map(prompts, many.values), merge(True), merge(False)]
+    every += [decode(schedule, is_small) for schedule in used for is_small in (True, False)]
+    return Plan(merge(mergers <= _FEW_MERGERS), every, before)
 
 
 def _on_cpu(call: Call) -> None:

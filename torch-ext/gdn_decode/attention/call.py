@@ -9,13 +9,12 @@ from .. import layout
 from ..layout import FLOATS, INTEGERS, UnsupportedError
 from ..schedule import Gpu, padded
 from .reference import FP8
-from .schedules import FEW_QUERIES, Shape
+from .schedules import FEW_QUERIES, SPLIT_ROWS, Shape
 from .work import NOTES, SLOTS
 
 MAX_HEAD_SIZE = 256
 MOST_SPLITS = 128
 MOST_PAIRS = 2**30  # of (token, head); likewise keys in a request
-LEAST_ROWS, MOST_ROWS = 16, 32  # of a tile whose keys are split
 
 _NOTES, _SLOTS = NOTES.value, SLOTS.value
 
@@ -53,8 +52,8 @@ def workspace_size(q: Tensor, k_cache: Tensor, most_queries: int, splits: int) -
     if q.ndim != 3 or k_cache.ndim != 4 or not (H := k_cache.shape[2]):
         return 0
     T, HQ, D = q.shape
-    slot_lines = min(min(most_queries, FEW_QUERIES) * (HQ // H), MOST_ROWS)
-    lines = min(T * H * -(-HQ // H // LEAST_ROWS), _SLOTS) * slot_lines
+    slot_lines = min(min(most_queries, FEW_QUERIES) * (HQ // H), SPLIT_ROWS)
+    lines = min(T * H * -(-HQ // H // SPLIT_ROWS), _SLOTS) * slot_lines
     return _NOTES + lines * most_pieces(H, splits) * (_NOTES + padded(D))
 
 

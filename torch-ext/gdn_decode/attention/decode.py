@@ -12,7 +12,7 @@ TABLES = ("block_table_ptr", "seq_lens_ptr", "cu_seqlens_q_ptr")
 
 
 @triton.jit(
-    do_not_specialize=(*COUNTS, "promised_queries", "slots", "slot_lines", "programs"),
+    do_not_specialize=(*COUNTS, "promised_queries", "slot_lines", "programs"),
     do_not_specialize_on_alignment=TABLES,
 )
 def gdn_decode_attention_decode_kernel(
@@ -39,7 +39,6 @@ def gdn_decode_attention_decode_kernel(
     window: tl.tensor,
     most_queries: tl.tensor,
     promised_queries: tl.tensor,
-    slots: tl.tensor,
     slot_lines: tl.tensor,
     programs: tl.tensor,
     H: tl.constexpr,
@@ -59,9 +58,6 @@ def gdn_decode_attention_decode_kernel(
     MOST_PIECES: tl.constexpr,
     SCAN: tl.constexpr,
     ONE_SCAN: tl.constexpr,
-    LONG_PIECE: tl.constexpr,
-    POLICY: tl.constexpr,
-    SHORTEST: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """out = softmax([sink, scale q K^T]) [0, V], for requests of up to `most_queries` queries.
@@ -73,9 +69,9 @@ def gdn_decode_attention_decode_kernel(
         await_previous_kernel()
     head = tl.program_id(0) % H
     batch = cu_seqlens_q_ptr, starts_stride, seq_lens_ptr, lengths_stride, B
-    rules = window, most_queries, promised_queries, MOST_PIECES, SHORTEST
+    rules = window, most_queries, promised_queries, MOST_PIECES
     row, item, parts, divided_before, divided = work.assign(
-        tl.program_id(0) // H, batch, rules, programs, slots, H, (ROWS, GROUP), SCAN, ONE_SCAN
+        tl.program_id(0) // H, batch, rules, programs, H, (ROWS, GROUP), SCAN, ONE_SCAN
     )
     if tl.program_id(0) == 0:
         tl.store(work.as_integers(workspace_ptr), divided * H * slot_lines)
@@ -88,8 +84,7 @@ def gdn_decode_attention_decode_kernel(
     tile = item - part * tiles  # tiles run side by side, so that they share keys in L2
     low = tl.maximum(length - queries + 1 - window, 0)
     origin = low // KEYS * KEYS
-    span = tl.minimum(tl.cdiv(2 * (length - origin), MOST_PIECES), LONG_PIECE)
-    span = tl.maximum(tl.maximum(tl.cdiv(length - origin, MOST_PIECES), span), SHORTEST)
+    span = tl.maximum(tl.cdiv(length - origin, MOST_PIECES), work.SHORTEST_PIECE)
     span = tl.cdiv(span, KEYS) * KEYS
     pieces = tl.cdiv(length - origin, span)
     piece = work.quotient(part * pieces, parts)
@@ -140,9 +135,11 @@ def gdn_decode_attention_decode_kernel(
                 joined = tl.fma(sums, new[:, None], joined * old[:, None])
             else:
                 cells_ptr = lines_ptr + piece * (work.NOTES + WIDTH)
-                tl.store(cells_ptr + work.TOP, top, real, eviction_policy=POLICY)
-                tl.store(cells_ptr + work.TOTAL, total, real, eviction_policy=POLICY)
-                tl.store(cells_ptr[:, None] + work.NOTES + columns, sums, real[:, None], eviction_policy=POLICY)
+                sums_ptr = cells_ptr[:, None] + work.NOTES + columns
+                # Otherwise the keys that stream through L2 would push these out.
+                tl.store(cells_ptr + work.TOP, top, real, eviction_policy="evict_last")
+                tl.store(cells_ptr + work.TOTAL, total, real, eviction_policy="evict_last")
+                tl.store(sums_ptr, sums, real[:, None], eviction_policy="evict_last")
             top = tl.full([ROWS], softmax.FLOOR, tl.float32)
             totals = tl.zeros([ROWS, KEYS], tl.float32)
             sums = tl.zeros([ROWS, WIDTH], tl.float32)

@@ -25,7 +25,6 @@ def gdn_decode_attention_merge_kernel(
     WIDTH: tl.constexpr,
     OUT_STRIDES: tl.constexpr,
     MOST_PIECES: tl.constexpr,
-    POLICY: tl.constexpr,
     AT_ONCE: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
@@ -53,11 +52,12 @@ def gdn_decode_attention_merge_kernel(
             cells = ()  # type: tuple
             for step in tl.static_range(AT_ONCE):  # first, so that all the loads are in flight
                 cell_ptr, real = line_ptr + step * (work.NOTES + WIDTH), step < left
+                sums_ptr = cell_ptr + work.NOTES + columns
                 inside = columns < tl.where(real, WIDTH, 0)
                 cells += (
                     tl.load(cell_ptr + work.TOP, real, other=softmax.FLOOR),
                     tl.load(cell_ptr + work.TOTAL, real, other=0.0),
-                    tl.load(cell_ptr + work.NOTES + columns, inside, other=0.0, eviction_policy="evict_first" if POLICY != "" else ""),
+                    tl.load(sums_ptr, inside, other=0.0, eviction_policy="evict_first"),
                 )
             for step in tl.static_range(AT_ONCE):
                 top, old, new = softmax.join(top, cells[3 * step])

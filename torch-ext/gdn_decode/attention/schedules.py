@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 FEW_QUERIES = 16  # a request with more is a prompt, whose keys are not split
+SPLIT_ROWS = 16  # of a tile whose keys are split: scratch is sized for it
 
 
 class Shape(NamedTuple):
@@ -63,12 +64,6 @@ class Schedule(NamedTuple):
     stages: int  # of the pipeline that loads keys
     programs: int = 0  # among which a batch's keys are shared out; 0 for prompts
     dependent_launch: bool = False
-    slots: int = 64
-    long_piece: int = 512
-    at_once: int = 16
-    policy: bool = False
-    merge_warps: int = 4
-    shortest: int = 64
 
     @property
     def family(self) -> tuple[int, ...]:
@@ -90,7 +85,7 @@ class AttentionVariant(Variant[Shape, Schedule]):
         "keys": (16, 32, 64, 128),
         "warps": (2, 4, 8),
         "stages": range(1, 10),
-        "programs": range(1025),
+        "programs": range(4097),
         "dependent_launch": (False, True),
     }
 
@@ -113,8 +108,11 @@ class AttentionVariant(Variant[Shape, Schedule]):
         return bool(schedule.programs) == (self.most_queries <= FEW_QUERIES)
 
     def fault_in(self, schedule: Schedule) -> str | None:
-        unsuited = None if self.suits(schedule) else f"programs is {schedule.programs!r}"
-        return super().fault_in(schedule) or unsuited
+        if not self.suits(schedule):
+            return f"programs is {schedule.programs!r}"
+        if schedule.programs and schedule.rows != SPLIT_ROWS:
+            return f"rows is {schedule.rows!r}"
+        return super().fault_in(schedule)
 
     def schedules(self, shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
         """A call runs two variants, and a schedule that is being tried is for one of them."""
@@ -122,12 +120,17 @@ class AttentionVariant(Variant[Shape, Schedule]):
         return super().schedules(shape, gpu if tried else gpu._replace(held=None))
 
 
+def wave(gpu: Gpu) -> int:
+    """Programs that run at once, one to a processor. A few stay free, as shares are rounded up."""
+    return max(gpu.processors // 8, 1) * 8
+
+
 def _few_queries(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     if gpu.interpreted:
         return always(Schedule(16, 64, 4, 1, programs=8))
     if gpu.backend == "cuda" and shape.cache_dtype.itemsize < 4:
-        return always(Schedule(16, 32, 4, 5, programs=256, dependent_launch=True))
-    return always(Schedule(16, 16, 4, 1, programs=256, dependent_launch=True))
+        return always(Schedule(16, 32, 4, 5, programs=2 * wave(gpu), dependent_launch=True))
+    return always(Schedule(16, 16, 4, 1, programs=2 * wave(gpu), dependent_launch=True))
 
 
 def _prompts(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
@@ -135,7 +138,7 @@ def _prompts(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
         return always(Schedule(128, 64, 4, 1))
     if gpu.backend == "cuda" and shape.cache_dtype.itemsize < 4:
         return always(
-            Schedule(64, 32 if padded(shape.D) > 128 else 64, 4, 2, dependent_launch=True)
+            Schedule(64, 16 if padded(shape.D) > 128 else 64, 4, 2, dependent_launch=True)
         )
     return always(Schedule(16, 16, 4, 1, dependent_launch=True))
 

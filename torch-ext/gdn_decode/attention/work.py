@@ -8,7 +8,7 @@ joins them, and change no bit: one program in its registers, or the merging kern
 import triton
 import triton.language as tl
 
-SHORTEST_PIECE = tl.constexpr(64)
+SHORTEST_PIECE = tl.constexpr(32)
 SLOTS = tl.constexpr(128)  # the most tiles whose pieces go through scratch
 
 # Scratch, in words: the number of lines in use, then one line for each row of a slot. A line has a
@@ -48,7 +48,7 @@ def sizes_of(rows: tl.tensor, batch: tl.tuple) -> tl.tuple:
 @triton.jit
 def _demand(rows: tl.tensor, batch: tl.tuple, rules: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
     """Each request's tiles under a KV head, its keys, and whether scratch has lines for it."""
-    window, most_queries, promised_queries, _, _ = rules
+    window, most_queries, promised_queries, _ = rules
     _, queries, length = sizes_of(rows, batch)
     tiles = tl.where(queries <= most_queries, tl.cdiv(queries * TILE[1], TILE[0]), 0)
     keys = tl.minimum(length, window + queries - 1).to(tl.float32)
@@ -59,7 +59,7 @@ def _demand(rows: tl.tensor, batch: tl.tuple, rules: tl.tuple, TILE: tl.constexp
 def _parts(keys: tl.tensor, fits: tl.tensor, limits: tl.tuple, rules: tl.tuple) -> tl.tensor:
     """Among how many programs each tile is divided."""
     whole, share = limits
-    parts = tl.ceil(keys / tl.maximum(share, rules[4])).to(tl.int32)
+    parts = tl.ceil(keys / tl.maximum(share, SHORTEST_PIECE)).to(tl.int32)
     return tl.where(fits & (keys > whole), tl.minimum(parts, rules[3]), 1)
 
 
@@ -69,7 +69,6 @@ def assign(
     batch: tl.tuple,
     rules: tl.tuple,
     programs: tl.tensor,
-    slots: tl.tensor,
     H: tl.constexpr,
     TILE: tl.constexpr,
     SCAN: tl.constexpr,
@@ -86,7 +85,7 @@ def assign(
         tiles, keys, fits = _demand(first + lanes, batch, rules, TILE)
         work += tiles * keys
     total = tl.sum(work) * (H * 1.001)  # the margin keeps rounding from breaking a bound
-    limits = total / slots, total / programs
+    limits = total / SLOTS, total / programs
     long = total / (4 * SLOTS)  # such requests start first, so that none of them ends alone
 
     early, divided = tl.zeros([SCAN], tl.int32), tl.zeros([SCAN], tl.int32)
