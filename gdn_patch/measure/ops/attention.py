@@ -49,6 +49,10 @@ def _alike(queries: int, length: int, batch: int) -> Sizes:
     return [queries] * batch, [length] * batch
 
 
+def _even(queries: int, length: int, batch: int) -> Sizes:
+    return _alike(queries, min(length, _MOST_TUNED_KEYS // batch), batch)
+
+
 def _ragged(queries: int, longest: int, batch: int) -> Sizes:
     longest = min(longest, 2 * _MOST_TUNED_KEYS // batch)
     return [queries] * batch, random.Random(0).choices(range(longest // 8, longest), k=batch)
@@ -155,7 +159,7 @@ class Attention(Operation[Layer]):
         return _workload(partial(_alike, 1, 64), 1, Layer(), 1, stock).runs
 
     def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
-        """A graph hides the lengths, so a win must hold for short, mixed and long ones."""
+        """A graph hides the lengths, so a win must hold for short, long, even and uneven ones."""
         if variant is PROMPTS:
             prompts = (FEW_QUERIES + 1, 8192), (128, 128), (512, 512), (1024, 8192)
             profiles = [partial(_among_decodes, *sizes, 1) for sizes in prompts]
@@ -166,6 +170,7 @@ class Attention(Operation[Layer]):
                 partial(_ragged, fewest, 2048),
                 partial(_ragged, most, 16384),
                 partial(_among_decodes, most, 32768, most),
+                partial(_even, fewest, 8192),
             ]
         return [Target(partial(_workload, p, 16), peers=("flash", "triton")) for p in profiles]
 
@@ -180,9 +185,10 @@ class Attention(Operation[Layer]):
             for sizes in ((128, 64, 8, 2), (64, 64, 4, 2), (128, 32, 8, 2), (64, 32, 4, 2)):
                 yield Schedule(*sizes, dependent_launch=True)
             return
-        for keys, warps, stages in ((32, 4, 5), (64, 4, 5), (32, 4, 3), (32, 4, 1)):
+        is_wide = layer.D * layer.shape.cache_dtype.itemsize > 256  # two such tiles crowd an SM
+        for keys, stages in ((32, 5), (32, 3), (32, 1) if is_wide else (64, 5)):
             for waves in (1, 2, 4):
-                yield Schedule(SPLIT_ROWS, keys, warps, stages, waves * wave(gpu), True)
+                yield Schedule(SPLIT_ROWS, keys, 4, stages, waves * wave(gpu), True)
 
     def compiled_as(self, schedule: Schedule) -> Schedule:
         return schedule._replace(programs=min(schedule.programs, 1))  # their number is an argument

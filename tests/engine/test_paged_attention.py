@@ -1,0 +1,86 @@
+"""Paged attention behind each of vLLM's backends, beside stock with that backend."""
+
+import json
+import math
+import re
+
+import pytest
+import torch
+
+from gdn_decode import tuning
+from gdn_decode.attention.schedules import ONE, VARIANTS, Shape
+from gdn_decode.launch import gpu_of
+from gdn_patch.hosts import vllm
+from support import engines
+from support.engines import as_close_as, unasked
+
+pytestmark = engines.MARKS
+
+SCENARIOS = ["small_and_large_batches", "arrivals", "prefix_hits", "long_prompts_in_chunks"]
+STOCK, ASKED = {"GDN_DECODE_DISABLE": "1"}, {"GDN_DECODE_ATTENTION": "1"}
+TRITON = {"attention_backend": "TRITON_ATTN"}
+FP8 = {"kv_cache_dtype": "fp8", "max_model_len": 1024}  # its blocks are twice as long
+MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+OPTIONS = {"flash": unasked(), "triton": TRITON, "drafts": MTP, "fp8": FP8}
+HOSTS_KERNELS = r"FlashAttnFwd|flash_fwd|unified_attention"
+
+
+def table_that_gives_us_small_decodes(path):
+    shape, gpu = Shape(4, 2, 256, torch.bfloat16), gpu_of(torch.device("cuda"))
+    entries = {}
+    for variant in VARIANTS:
+        wins = tuning.Ranges([(4, variant is ONE), (math.inf, False)])
+        hosts = {vllm.attention_rival(n): tuning.Comparison("0.35.0", wins) for n in (2, 3)}
+        entries[variant.key(shape, gpu)] = tuning.Entry(variant.schedules(shape, gpu), hosts)
+    path.write_bytes(tuning.encode(entries))
+    return {tuning.VARIABLE: str(path)}
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engines")
+    model = engines.make_model(tmp_path_factory.mktemp("model"))
+    jobs = {}
+    for name, options in OPTIONS.items():
+        jobs[name] = engines.Job(model, options, ASKED | {"GDN_DECODE_STRICT": "1"}, SCENARIOS)
+        jobs[f"stock {name}"] = engines.Job(model, options, STOCK, SCENARIOS)
+    jobs["tuned"] = jobs["flash"]._replace(
+        variables=table_that_gives_us_small_decodes(folder / "tuning.json")
+    )
+    jobs["spoilt"] = jobs["flash"]._replace(setup="attention._window = lambda _: 16")
+    return engines.Reports(jobs, folder)
+
+
+def kernels_of(report):
+    names = json.dumps(report["kernels"])
+    ours = set(re.findall(r"gdn_decode_attention_([a-z]+)_kernel", names))
+    return ours | ({"host"} if re.search(HOSTS_KERNELS, names) else set())
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("name", [*OPTIONS, "tuned"])
+def test_tokens_are_as_close_to_fp32_as_stocks(reports, name, scenario):
+    stock = f"stock {name if name in OPTIONS else 'flash'}"
+    assert as_close_as(reports.errors(name, scenario), reports.errors(stock, scenario))
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_that_comparison_notices_skipped_keys(reports, scenario):
+    spoilt = reports.errors("spoilt", scenario)
+    assert not as_close_as(spoilt, reports.errors("stock flash", scenario))
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_when_asked_it_takes_every_step(reports, name):
+    report = reports(name)
+    assert kernels_of(report) == {"prompts", "decode", "merge"}
+    assert kernels_of(reports(f"stock {name}")) == {"host"}
+    assert re.search("paged attention +on +takes all steps", report["log"])
+    assert report["full_graphs"] and not report["attention_compiled"]
+
+
+def test_unasked_it_takes_the_steps_that_the_table_gives_it(reports):
+    report = reports("tuned")
+    assert kernels_of(report) == {"decode", "merge", "host"}
+    assert re.search("paged attention +on +takes the steps in which", report["log"])
+    assert not report["attention_compiled"]
