@@ -13,6 +13,7 @@ pytestmark = pytest.mark.gpu
 
 SANITIZED = """
 import gdn_decode, torch
+from gdn_patch.measure.ops.attention import RECORD as attention
 from support.numerics import Inputs, Layer, with_checkpoints
 for layer in (Layer(2, 6), Layer(1, 16, 72, 80)):
     source = Inputs(layer, "cuda")
@@ -32,6 +33,9 @@ for layer in (Layer(2, 6), Layer(1, 16, 72, 80)):
     pools, rows = [x[name] for name in ("state", "d_cache", "k_cache", "g_cache")], x["indices"]
     slots = torch.stack([rows, rows + 3])
     gdn_decode.RingFolder([pools] * 2).fold(slots, slots, counts, counts, half_reads=layer.K == 128)
+for layer in (attention.layers.real[0], attention.layers.odd):
+    for variant in attention.variants:
+        gdn_decode.paged_attention(**attention.arguments(variant, layer, 3, "cuda"))
 torch.cuda.synchronize()
 """
 
