@@ -13,7 +13,9 @@ from support.envs import NO_TUNING
 os.environ["GDN_DECODE_TUNING"] = NO_TUNING
 machine.prepare()  # without a GPU, turns on Triton's interpreter before any kernel is defined
 gc.freeze()  # so that collections skip all of torch
-importlib.import_module("support.interpreter").skip_idle_work()  # only now: it imports Triton
+interpreter = importlib.import_module("support.interpreter")  # only now: it imports Triton
+interpreter.skip_idle_work()
+interpreter.round_all_rows_alike()
 
 settings.register_profile(
     "seeded",

@@ -10,7 +10,9 @@ from support.records import VARIANTS
 # Its tile fits, but ptxas spills a few words to stay at 168 registers. Even so, it was the fastest.
 WON_WITH_A_SPILL = "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,"
 PREFILL = "gdn_decode_prefill"  # its products take nearly all registers, so a few words spill
-NO_STATE = "deferred_conv"  # two channels a thread, as more would scatter the loads of their taps
+# Two numbers a thread: more would scatter the conv's taps, and leave the merge too few threads.
+NARROW = ("gdn_decode_deferred_conv", "gdn_decode_attention_merge")
+MOST_SHARED = {"cuda 121": 99 << 10, "cuda 80": 99 << 10, "hip": 48 << 10}  # 80: for RTX cards
 
 pytestmark = pytest.mark.xdist_group("compiler")
 
@@ -41,8 +43,10 @@ def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
     assert kinds == "odd" or {kernel["variant"] for kernel in kernels} == VARIANTS.keys()
     assert kernels and all(target.split()[1] in kernel["built_for"] for kernel in kernels)
     for kernel in kernels:
-        assert kernel["waits"] and (kernel["wide_loads"] or NO_STATE in kernel["name"]), kernel
-        assert target.startswith("cuda") or kernel["shared"] <= 48 << 10, kernel  # of 64 KiB
+        assert kernel["waits"] and (kernel["wide_loads"] or kernel["name"].startswith(NARROW)), (
+            kernel
+        )
+        assert all(kernel["shared"] <= n for t, n in MOST_SHARED.items() if t in target), kernel
         allowed = 32 if target == "cuda 90" and kernel["name"].startswith(WON_WITH_A_SPILL) else 0
         allowed = 48 if kernel["name"].startswith(PREFILL) else allowed
         assert kernel["kind"] == "odd" or kernel["spilled"] <= allowed, kernel

@@ -36,7 +36,7 @@ def facts(kernel, launch):
         "built_for": re.search(r"\.(amdgcn_)?target .*", code)[0],
         "spilled": 0 if "maxnreg" in options else spilled_bytes(kernel),
         "shared": kernel.metadata.shared,
-        "wide_loads": bool(re.search(r"ld\.global\S*\.v4|load_dwordx4", code)),
+        "wide_loads": bool(re.search(r"ld\.global\S*\.v4|cp\.async\.cg|load_dwordx4", code)),
         "waits": bool(wait) == ("launch_pdl" in options),
         "loads_early": "ld.global" in early,
         "acts_early": bool(re.search(r"st\.global|atom\.|launch_dependents", early)),

@@ -1,4 +1,4 @@
-"""Halves the time of Triton's interpreter. The test of `check` runs it as it comes."""
+"""Makes Triton's interpreter quicker and steadier. The test of `check` runs it as it comes."""
 
 from dataclasses import replace
 
@@ -24,6 +24,18 @@ def skip_idle_work():
         return launch(*arguments, **named)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = swap_once, launch_afresh
+
+
+def round_all_rows_alike():
+    """As a GPU does. On some CPUs, NumPy's fp32 product rounds a row by its place in the matrix."""
+    dot = interpreter.InterpreterBuilder.create_dot
+
+    def in_float64(self, a, b, total, *options):
+        wide = interpreter.TensorHandle(total.data.astype("float64"), triton.language.float64)
+        found = dot(self, a, b, wide, *options).data
+        return interpreter.TensorHandle(found.astype(total.data.dtype), total.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = in_float64
 
 
 def typed_splat():

@@ -1,10 +1,12 @@
-"""vLLM's two attention functions, called as its backends call them in a CUDA graph."""
+"""vLLM's two attention functions, called as its backends call them."""
 
 import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from gdn_decode.attention.schedules import FEW_QUERIES
 
 from ...hosts import vllm
 from ..peers import Stock, stock_kernel
@@ -72,12 +74,15 @@ def _triton(stock: Stock, layer: Layer, layers: list[Arguments]) -> list[Argumen
 
 def _flash(stock: Stock, layer: Layer, layers: list[Arguments]) -> list[Arguments]:
     first, version = _common(layers[0]), _flash_version(stock, layer)
+    longest, is_small = int(first["seqused_k"].max()), len(first["q"]) <= _LARGEST_GRAPH
     shared: Arguments = {"fa_version": version}
+    if not is_small or first["max_seqlen_q"] > FEW_QUERIES:  # no graph hides these steps' lengths
+        shared["max_seqlen_k"] = longest
     if version == 3:  # its plan is made once a step, outside the graph
-        shared["num_splits"] = _GRAPH_SPLITS * (len(first["q"]) <= _LARGEST_GRAPH)
+        shared["num_splits"] = _GRAPH_SPLITS * is_small
         shared["scheduler_metadata"] = _backend(stock, vllm.FLASH_BACKEND).get_scheduler_metadata(
             batch_size=len(first["seqused_k"]),
-            max_seqlen_k=int(first["seqused_k"].max()),
+            max_seqlen_k=longest,
             num_heads_q=layer.HQ,
             num_heads_kv=layer.H,
             headdim=layer.D,
