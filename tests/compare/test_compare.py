@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 from gdn_patch.compare import setups
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import locate
-from support.envs import ROOT, neutral_environ
+from support.envs import ROOT, neutral_environ, our_path, run
 
 pytestmark = pytest.mark.download
 
@@ -93,6 +94,15 @@ def test_an_unpatched_install_is_measured_both_ways_in_turns(mock):
     assert all(256 <= len(n["prompt"]) <= 1024 and n["model"] == "served name" for n in asked)
     stock, ours = ({tuple(n["prompt"]) for n in asked if n["patched"] == p} for p in (False, True))
     assert len(stock & ours) > len(stock) / 2
+
+
+def test_one_feature_is_measured_between_two_patched_servers(mock):
+    script = mock.env.python, ROOT / "benchmarks/one_feature.py", "GDN_DECODE_ATTENTION", "a model"
+    path = f"{our_path()}:{sysconfig.get_path('purelib')}"
+    done = run(*script, *QUICK, "--", "--notes", mock.file, PYTHONPATH=path)
+    assert json.loads(done.stdout)["loads"][0].keys() >= {"off", "on", "ratio"}
+    started = {(note["attention"], note["patched"]) for note in mock.notes("attention")}
+    assert started == {("0", True), (None, True)}
 
 
 def test_a_patched_install_gets_the_users_prompts_and_a_table(mock, tmp_path):

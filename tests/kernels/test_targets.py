@@ -43,9 +43,8 @@ def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
     assert kinds == "odd" or {kernel["variant"] for kernel in kernels} == VARIANTS.keys()
     assert kernels and all(target.split()[1] in kernel["built_for"] for kernel in kernels)
     for kernel in kernels:
-        assert kernel["waits"] and (kernel["wide_loads"] or kernel["name"].startswith(NARROW)), (
-            kernel
-        )
+        assert kernel["waits"], kernel
+        assert kernel["wide_loads"] or kernel["name"].startswith(NARROW), kernel
         assert all(kernel["shared"] <= n for t, n in MOST_SHARED.items() if t in target), kernel
         allowed = 32 if target == "cuda 90" and kernel["name"].startswith(WON_WITH_A_SPILL) else 0
         allowed = 48 if kernel["name"].startswith(PREFILL) else allowed

@@ -122,6 +122,8 @@ def of_the_4b(worker, **changes):
         {"_gdn_decode_wish": "unsaid", graphs._WHY_NOT: None},
         max_prefill_cudagraph_capture_tokens=2048,
     )
+    heads = {"get_num_attention_heads": lambda _: 16, "get_num_kv_heads": lambda _: 4}
+    vars(found.model_config).update(heads, get_head_size=lambda: 256, dtype=torch.bfloat16)
     vars(worker.layer).update(num_k_heads=16, num_v_heads=32, head_k_dim=128, head_v_dim=128)
     return worker.layer
 

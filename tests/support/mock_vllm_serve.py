@@ -62,6 +62,7 @@ class Server(ThreadingHTTPServer):
 
 
 deaf = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
+note(attention=os.environ.get("GDN_DECODE_ATTENTION"))
 note(pids=[os.getpid(), subprocess.Popen([sys.executable, "-c", deaf]).pid])
 if flags.fault == "no start":
     sys.exit(" ERROR no such model")

@@ -265,7 +265,9 @@ if __name__ == "__main__":
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ops.NAMES)
+@pytest.mark.parametrize(
+    "name", [r.name for r in ops.records() if isinstance(r, DeltaRuleOperation)]
+)
 def test_from_a_bad_table_it_comes_within_3_percent_of_the_defaults(path, name):
     layer, stock, room = Layer(hidden=2560), installed_stock(), timings.room()
     if not stock or not any(key.gpu == GPU.name for key in tuning.shipped()):

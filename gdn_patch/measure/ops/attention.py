@@ -11,6 +11,8 @@ from gdn_decode import attention
 from gdn_decode.attention.schedules import (
     DRAFTS,
     FEW_QUERIES,
+    LONG_PROMPT,
+    LONG_PROMPTS,
     MORE_DRAFTS,
     ONE,
     PROMPTS,
@@ -38,10 +40,15 @@ _CHECKED_QUERIES: dict[Variant, Sequence[int]] = {
     DRAFTS: (4, 1, 3),
     MORE_DRAFTS: (FEW_QUERIES, 5, 1),
     PROMPTS: (70, 2, 17),
+    LONG_PROMPTS: (20 if INTERPRETED else 600, 2, 17),
 }
 # On a GPU, the first is divided among programs in a small batch and not in a large one.
 _CHECKED_LENGTHS = (150, 17, 70) if INTERPRETED else (700, 17, 2500, 1153, 128, 1700)
 _TUNED_QUERIES: dict[Variant, tuple[int, int]] = {ONE: (1, 1), DRAFTS: (2, 4), MORE_DRAFTS: (8, 16)}
+_TUNED_PROMPTS: dict[Variant, list[tuple[int, int]]] = {  # queries and keys
+    PROMPTS: [(FEW_QUERIES + 1, 8192), (128, 128)],
+    LONG_PROMPTS: [(LONG_PROMPT, LONG_PROMPT), (1024, 8192)],
+}
 _MOST_TUNED_KEYS = 1 << 18
 
 
@@ -110,7 +117,9 @@ class Attention(Operation[Layer]):
             [sizes[row % len(sizes)] for row in range(batch)]
             for sizes in (_CHECKED_QUERIES[variant], _CHECKED_LENGTHS)
         )
-        return Inputs(layer, device).batch(queries, lengths)
+        x = Inputs(layer, device).batch(queries, lengths)
+        least = LONG_PROMPT if variant is LONG_PROMPTS else 1
+        return x | {"max_query_len": max(x["max_query_len"], least)}
 
     def applies(self, variant: Variant, layer: Layer) -> bool:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -160,9 +169,8 @@ class Attention(Operation[Layer]):
 
     def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
         """A graph hides the lengths, so a win must hold for short, long, even and uneven ones."""
-        if variant is PROMPTS:
-            prompts = (FEW_QUERIES + 1, 8192), (128, 128), (512, 512), (1024, 8192)
-            profiles = [partial(_among_decodes, *sizes, 1) for sizes in prompts]
+        if variant in _TUNED_PROMPTS:
+            profiles = [partial(_among_decodes, *sizes, 1) for sizes in _TUNED_PROMPTS[variant]]
         else:
             fewest, most = _TUNED_QUERIES[variant]
             profiles = [
@@ -177,11 +185,11 @@ class Attention(Operation[Layer]):
     def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:
         every = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
         most = 4 * room // layer.bytes_for([max(layer.block, 1024)])
-        batches = (1, 4, 16, 64, 256) if variant is PROMPTS else every
+        batches = (1, 4, 16, 64, 256) if variant in _TUNED_PROMPTS else every
         return [batch for batch in batches if batch <= max(most, 2)]
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
-        if variant is PROMPTS:
+        if variant in _TUNED_PROMPTS:
             for sizes in ((128, 64, 8, 2), (64, 64, 4, 2), (128, 32, 8, 2), (64, 32, 4, 2)):
                 yield Schedule(*sizes, dependent_launch=True)
             return

@@ -93,13 +93,17 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         at_once = 32 if are_few and not gpu.interpreted else 16
         return launch(gdn_decode_attention_merge_kernel, schedule, grid, AT_ONCE=at_once)
 
-    few = schedules.variant_for(known["promised_queries"])
-    many = schedules.PROMPTS.schedules(shape, gpu)
-    before = [prompts(many.at(B))] * has_prompts
-    before.append(decode(few.schedules(shape, gpu).at(B), B <= _SMALL_BATCH))
-    used = dict.fromkeys(s for variant in few.group for s in variant.schedules(shape, gpu).values)
-    every = [*map(prompts, many.values), merge(True), merge(False)]
-    every += [decode(schedule, is_small) for schedule in used for is_small in (True, False)]
+    def used(variant: schedules.AttentionVariant) -> list[Schedule]:
+        ladders = (member.schedules(shape, gpu) for member in variant.group)
+        return list(dict.fromkeys(schedule for ladder in ladders for schedule in ladder.values))
+
+    def chosen(most_queries: int) -> Schedule:
+        return schedules.variant_for(most_queries).schedules(shape, gpu).at(B)
+
+    before = [prompts(chosen(call.most_queries))] if has_prompts else []
+    before.append(decode(chosen(known["promised_queries"]), B <= _SMALL_BATCH))
+    every = [*map(prompts, used(schedules.PROMPTS)), merge(True), merge(False)]
+    every += [decode(s, is_small) for s in used(schedules.ONE) for is_small in (True, False)]
     return Plan(merge(mergers <= _FEW_MERGERS), every, before)
 
 
@@ -185,7 +189,7 @@ def paged_attention(
     if workspace is None:
         workspace = new_workspace(q, k_cache, max_query_len=max_query_len, splits=splits)
     tensors = q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, sinks
-    options = min(max(max_query_len, 1), FEW_QUERIES + 1), min(window or 0, MOST_PAIRS), splits or 0
+    options = schedules.least_alike(max_query_len), min(window or 0, MOST_PAIRS), splits or 0
     factors = scale * q_factor * k_factor, v_factor
     launcher(Call(*tensors, q_scale, k_scale, v_scale, out, workspace, *factors, *options))
     return out

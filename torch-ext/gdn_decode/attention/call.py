@@ -34,7 +34,7 @@ class Call(NamedTuple):
     workspace: Tensor
     scale: float
     v_factor: float
-    most_queries: int  # one more than FEW_QUERIES stands for all that are more
+    most_queries: int  # from `least_alike`
     window: int  # 0: none
     splits: int  # 0: ours
 

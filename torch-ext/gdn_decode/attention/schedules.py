@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 FEW_QUERIES = 16  # a request with more is a prompt, whose keys are not split
+LONG_PROMPT = 512  # queries, from which a step is judged apart from those with short ones
 SPLIT_ROWS = 16  # of a tile whose keys are split: scratch is sized for it
 
 
@@ -146,9 +147,16 @@ def _prompts(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
 ONE = AttentionVariant("attention", _few_queries, 1)
 DRAFTS = AttentionVariant("attention, 2-4", _few_queries, 4, same_bits_as=ONE)
 MORE_DRAFTS = AttentionVariant("attention, 5-16", _few_queries, FEW_QUERIES, same_bits_as=ONE)
-PROMPTS = AttentionVariant("attention, prompts", _prompts)
-VARIANTS = ONE, DRAFTS, MORE_DRAFTS, PROMPTS
+PROMPTS = AttentionVariant("attention, prompts", _prompts, LONG_PROMPT - 1)
+LONG_PROMPTS = AttentionVariant("attention, long prompts", _prompts, same_bits_as=PROMPTS)
+VARIANTS = ONE, DRAFTS, MORE_DRAFTS, PROMPTS, LONG_PROMPTS
 
 
 def variant_for(max_query_len: int) -> AttentionVariant:
     return next(variant for variant in VARIANTS if max_query_len <= variant.most_queries)
+
+
+def least_alike(max_query_len: int) -> int:
+    """The lowest bound that gives the same launches, so that all prompts share two plans."""
+    is_long = max_query_len >= LONG_PROMPT
+    return LONG_PROMPT if is_long else min(max(max_query_len, 1), FEW_QUERIES + 1)

@@ -1,0 +1,56 @@
+"""What one feature gains: two patched servers under `compare`'s load, one with its variable at 0.
+
+    pip install -e . && python benchmarks/one_feature.py VARIABLE MODEL -- FLAGS > out.json
+
+They are up together and take turns, so FLAGS must let both fit.
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+
+from gdn_patch import display, settings
+from gdn_patch.compare import command, rounds, setups
+from gdn_patch.compare.server import Server
+from gdn_patch.hosts.vllm import VLLM
+from gdn_patch.install import locate
+
+SWITCHES = [name.removesuffix("=0|1") for name in settings.EFFECTS if name.endswith("=0|1")]
+
+
+def off_and_on(
+    variable: str, model: str, flags: Sequence[str], environ: Mapping[str, str]
+) -> list[Server]:
+    environs = {"off": {**environ, variable: "0"}, "on": environ}
+    return [Server(name, sys.executable, model, flags, environs[name]) for name in environs]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("variable", choices=SWITCHES)
+    parser.add_argument("model")
+    parser.add_argument("--users", default="1,32,128")
+    parser.add_argument("--prompt-tokens")
+    parser.add_argument("--output-tokens", type=int, default=512)
+    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--repeats", type=int, default=3)
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    given, flags = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+
+    loads = command.loads(
+        given.users, None, given.prompt_tokens, given.output_tokens, given.seconds
+    )
+    with (
+        setups.with_us(locate.this_process(VLLM), os.environ) as environ,
+        display.steps(rounds.count_steps(loads, given.repeats)) as tell,
+    ):
+        servers = off_and_on(given.variable, given.model, flags, environ)
+        print(json.dumps(rounds.run([servers], loads, given.repeats, tell) | {"flags": flags}))
+
+
+if __name__ == "__main__":
+    main()
