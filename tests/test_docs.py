@@ -20,6 +20,12 @@ def test_the_examples_run_and_write_only_their_own_slots():
         names["state"].zero_()
 
 
+def test_the_example_of_attention_runs():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/attention.md").read_text(), re.S)
+    exec(code, names := {})
+    assert names["out"].isfinite().all() and names["out"].any(dim=2).all()
+
+
 def test_every_variable_is_in_the_table_and_the_table_in_the_docs():
     sources = [*ROOT.glob("gdn_patch/**/*.py"), *ROOT.glob("torch-ext/**/*.py")]
     used = {name for path in sources for name in re.findall(r"\bGDN_DECODE_\w+", path.read_text())}

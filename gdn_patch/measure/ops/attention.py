@@ -178,6 +178,7 @@ class Attention(Operation[Layer]):
                 partial(_ragged, fewest, 2048),
                 partial(_ragged, most, 16384),
                 partial(_among_decodes, most, 32768, most),
+                partial(_even, most, 1024),
                 partial(_even, fewest, 8192),
             ]
         return [Target(partial(_workload, p, 16), peers=("flash", "triton")) for p in profiles]
