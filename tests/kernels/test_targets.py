@@ -7,8 +7,11 @@ import pytest
 from support.envs import environ_without_interpreter
 from support.records import VARIANTS
 
-# Its tile fits, but ptxas spills a few words to stay at 168 registers. Even so, it was the fastest.
-WON_WITH_A_SPILL = "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,"
+# Their tiles fit, but ptxas spills a few words at its register limit. Even so, they were fastest.
+WON_WITH_A_SPILL = (
+    "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,",
+    "gdn_decode_attention_prompts_kernel Schedule(rows=128, keys=64, warps=8,",
+)
 PREFILL = "gdn_decode_prefill"  # its products take nearly all registers, so a few words spill
 # Two numbers a thread: more would scatter the conv's taps, and leave the merge too few threads.
 NARROW = ("gdn_decode_deferred_conv", "gdn_decode_attention_merge")

@@ -4,7 +4,7 @@ import math
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-from gdn_decode.attention.schedules import DRAFTS, ONE, PROMPTS, Schedule
+from gdn_decode.attention.schedules import DRAFTS, ONE, PROMPTS, Schedule, variant_for
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.measure.attention import peers
 from gdn_patch.measure.attention.layer import Layer
@@ -18,7 +18,7 @@ FAST = Schedule(16, 64, 4, 2, programs=16)
 
 
 def made_up(operation, variant, layer, batch, schedules, *_):
-    """From 8 requests on, and for all prompts, FlashAttention wins at one of two lengths."""
+    """From 8 requests on, and for short prompts, FlashAttention wins at one of two lengths."""
     ours = {schedule: 10 if schedule == FAST else 11 for schedule in schedules}
     close = 9 if batch >= 8 or variant is PROMPTS else 12
     return [Timing(ours, time, {"flash": time, "triton": 20}) for time in (15, close)]
@@ -41,3 +41,4 @@ def test_each_rival_keeps_what_it_wins_at_any_length_and_what_was_not_timed(path
     assert runs(ONE, "FA") == runs(DRAFTS, "FA") == ((4, True), (math.inf, False))
     assert runs(ONE, "Triton") == ((512, True), (math.inf, False))
     assert runs(PROMPTS, "FA").values == [False] and runs(PROMPTS, "Triton").at(256)
+    assert runs(variant_for(511), "FA").values == [False] and runs(variant_for(512), "FA").at(4)

@@ -147,8 +147,8 @@ def _prompts(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
 ONE = AttentionVariant("attention", _few_queries, 1)
 DRAFTS = AttentionVariant("attention, 2-4", _few_queries, 4, same_bits_as=ONE)
 MORE_DRAFTS = AttentionVariant("attention, 5-16", _few_queries, FEW_QUERIES, same_bits_as=ONE)
-PROMPTS = AttentionVariant("attention, prompts", _prompts, LONG_PROMPT - 1)
-LONG_PROMPTS = AttentionVariant("attention, long prompts", _prompts, same_bits_as=PROMPTS)
+PROMPTS = AttentionVariant("attention, 17-511", _prompts, LONG_PROMPT - 1)
+LONG_PROMPTS = AttentionVariant("attention, 512+", _prompts, same_bits_as=PROMPTS)
 VARIANTS = ONE, DRAFTS, MORE_DRAFTS, PROMPTS, LONG_PROMPTS
 
 
