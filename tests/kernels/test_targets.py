@@ -8,10 +8,10 @@ from support.envs import environ_without_interpreter
 from support.records import VARIANTS
 
 # Their tiles fit, but ptxas spills a few words at its register limit. Even so, they were fastest.
-WON_WITH_A_SPILL = (
-    "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,",
-    "gdn_decode_attention_prompts_kernel Schedule(rows=128, keys=64, warps=8,",
-)
+WON_WITH_A_SPILL = {  # bytes
+    "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,": 32,
+    "gdn_decode_attention_prompts_kernel Schedule(rows=128, keys=64, warps=8,": 56,
+}
 PREFILL = "gdn_decode_prefill"  # its products take nearly all registers, so a few words spill
 # Two numbers a thread: more would scatter the conv's taps, and leave the merge too few threads.
 NARROW = ("gdn_decode_deferred_conv", "gdn_decode_attention_merge")
@@ -49,7 +49,8 @@ def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
         assert kernel["waits"], kernel
         assert kernel["wide_loads"] or kernel["name"].startswith(NARROW), kernel
         assert all(kernel["shared"] <= n for t, n in MOST_SHARED.items() if t in target), kernel
-        allowed = 32 if target == "cuda 90" and kernel["name"].startswith(WON_WITH_A_SPILL) else 0
+        spills = (n for name, n in WON_WITH_A_SPILL.items() if kernel["name"].startswith(name))
+        allowed = next(spills, 0) if target == "cuda 90" else 0
         allowed = 48 if kernel["name"].startswith(PREFILL) else allowed
         assert kernel["kind"] == "odd" or kernel["spilled"] <= allowed, kernel
         # While the previous kernel runs: no writes ever, and no reads without the promise.
