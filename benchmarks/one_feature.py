@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
 
 from gdn_patch import display, settings
 from gdn_patch.compare import command, rounds, setups
@@ -18,13 +17,6 @@ from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import locate
 
 SWITCHES = [name.removesuffix("=0|1") for name in settings.EFFECTS if name.endswith("=0|1")]
-
-
-def off_and_on(
-    variable: str, model: str, flags: Sequence[str], environ: Mapping[str, str]
-) -> list[Server]:
-    environs = {"off": {**environ, variable: "0"}, "on": environ}
-    return [Server(name, sys.executable, model, flags, environs[name]) for name in environs]
 
 
 def main() -> None:
@@ -48,7 +40,8 @@ def main() -> None:
         setups.with_us(locate.this_process(VLLM), os.environ) as environ,
         display.steps(rounds.count_steps(loads, given.repeats)) as tell,
     ):
-        servers = off_and_on(given.variable, given.model, flags, environ)
+        environs = {"off": environ | {given.variable: "0"}, "on": environ}
+        servers = [Server(n, sys.executable, given.model, flags, environs[n]) for n in environs]
         print(json.dumps(rounds.run([servers], loads, given.repeats, tell) | {"flags": flags}))
 
 

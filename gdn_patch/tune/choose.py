@@ -17,8 +17,12 @@ class Timing(NamedTuple):
     """One workload at one batch size, in microseconds."""
 
     ours: Mapping[AnySchedule, float]
-    peer: float | None  # the fastest
-    peers: Mapping[str, float] = {}  # each one, by its run
+    peers: Mapping[str, float]  # by run
+
+    @property
+    def peer(self) -> float | None:
+        """The fastest."""
+        return min(self.peers.values(), default=None)
 
 
 ByBatch = dict[int, list[Timing]]

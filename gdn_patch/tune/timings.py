@@ -59,8 +59,7 @@ def time_schedules(
         replays = timing.REPLAYS if "overhead" in runs else 7
         times = timing.graph_microseconds(workload._replace(runs=runs), replays, least_cycles=2)
         peers = {name: times[name] for name in target.peers if name in times}
-        ours = {schedule: times[str(schedule)] for schedule in schedules}
-        return Timing(ours, min(peers.values(), default=None), peers)
+        return Timing({schedule: times[str(schedule)] for schedule in schedules}, peers)
 
     try:
         return list(map(measure, operation.targets(variant, stock)))

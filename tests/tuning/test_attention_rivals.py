@@ -21,7 +21,7 @@ def made_up(operation, variant, layer, batch, schedules, *_):
     """From 8 requests on, and for short prompts, FlashAttention wins at one of two lengths."""
     ours = {schedule: 10 if schedule == FAST else 11 for schedule in schedules}
     close = 9 if batch >= 8 or variant is PROMPTS else 12
-    return [Timing(ours, time, {"flash": time, "triton": 20}) for time in (15, close)]
+    return [Timing(ours, {"flash": time, "triton": 20}) for time in (15, close)]
 
 
 def test_each_rival_keeps_what_it_wins_at_any_length_and_what_was_not_timed(path, monkeypatch):

@@ -16,11 +16,9 @@ from gdn_decode.packed.schedules import PLAIN
 from gdn_decode.schedule import H100, Gpu
 from gdn_decode.tuning import VARIANTS, Comparison, Entry, always
 from gdn_patch.errors import PatchError
-from gdn_patch.measure import ops
 from gdn_patch.measure.delta_rule.layer import Layer
-from gdn_patch.measure.delta_rule.record import DeltaRuleOperation
 from gdn_patch.tune import store
-from support import example_op
+from support import example_op, records
 from support.envs import ROOT
 from support.numerics import BF16
 from support.tables import SLOW, table
@@ -69,8 +67,7 @@ def test_an_entry_holds_only_for_its_gpu_shape_and_host(path):
 def test_the_defaults_cover_every_kernel(name, layer):
     gpu = Gpu("cuda", 90, 32, name)
     assert PLAIN.origin(SHAPE, gpu) == "its own defaults" and not PLAIN.origin(layer.shape, gpu)
-    delta_rule = [record for record in ops.records() if isinstance(record, DeltaRuleOperation)]
-    for kernel in (v.name for record in delta_rule for v in record.variants_for(layer)):
+    for kernel in (v.name for record in records.DELTA_RULE for v in record.variants_for(layer)):
         timed = (
             H100 if kernel.startswith(("prefill", "verify", "deferred")) else name,
             kernel,

@@ -44,7 +44,8 @@ SMALL, LARGE, OTHER = Schedule(16, 1, 4), Schedule(32, 1, 4), Schedule(16, 1, 2)
 def made_up(operation, variant, layer, batch, schedules, *_):
     """OTHER is the best at batch 1 alone, and the host at batch 64 alone."""
     times = {SMALL: 3 + 1.2 * batch, LARGE: 5 + batch, OTHER: 2 + 2 * batch}
-    return [Timing({s: times.get(s, 99.0 * batch) for s in schedules}, 60 if batch == 64 else 999)]
+    peers = {"stock": 60 if batch == 64 else 999}
+    return [Timing({s: times.get(s, 99.0 * batch) for s in schedules}, peers)]
 
 
 @pytest.fixture
@@ -173,7 +174,7 @@ def test_the_step_fuses_no_further_than_it_was_timed(tune):
 
 def test_an_operation_of_another_kind_is_tuned(tune, monkeypatch):
     def times(operation, variant, layer, batch, schedules, *_):
-        return [Timing({s: s.block if batch < 8 else 1e6 / s.block for s in schedules}, None)]
+        return [Timing({s: s.block if batch < 8 else 1e6 / s.block for s in schedules}, {})]
 
     monkeypatch.setattr(timings, "time_schedules", times)
     monkeypatch.setattr(Variant, "defaults", lambda self, *given: self.rule_of_thumb(*given))
@@ -208,7 +209,7 @@ def test_every_candidate_can_be_stored(gpu, record):
 def test_the_choice_is_near_the_best_at_every_batch_and_never_slower_than_the_host(times):
     members = [SMALL, LARGE, SLOW]
     by_batch = {
-        2**n: [Timing(dict(zip(members, ours, strict=True)), peer)]
+        2**n: [Timing(dict(zip(members, ours, strict=True)), {"stock": peer})]
         for n, (peer, *ours) in enumerate(times)
     }
     chosen = choose.schedules(members, by_batch, 6)
@@ -221,7 +222,7 @@ def test_the_choice_is_near_the_best_at_every_batch_and_never_slower_than_the_ho
 
 @pytest.mark.parametrize(("time", "winner"), [(99.7, SMALL), (99, OTHER)])
 def test_another_rounding_needs_more_than_noise(time, winner):
-    by_batch = {1: [Timing({SMALL: 100, OTHER: time}, None)]}
+    by_batch = {1: [Timing({SMALL: 100, OTHER: time}, {})]}
     assert choose.winners({SMALL: "default", OTHER: "other"}, [by_batch]) == [winner]
 
 
@@ -265,9 +266,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "name", [r.name for r in ops.records() if isinstance(r, DeltaRuleOperation)]
-)
+@pytest.mark.parametrize("name", [record.name for record in records.DELTA_RULE])
 def test_from_a_bad_table_it_comes_within_3_percent_of_the_defaults(path, name):
     layer, stock, room = Layer(hidden=2560), installed_stock(), timings.room()
     if not stock or not any(key.gpu == GPU.name for key in tuning.shipped()):

@@ -122,9 +122,13 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
             found = self.defaults(shape, gpu)
         return Ranges((limit, self.runnable(schedule, gpu)) for limit, schedule in found)
 
+    def shipped_wins(self, shape: ShapeT, gpu: Gpu) -> Entry | None:
+        """The entry of ours whose comparisons with the hosts hold for this shape and GPU."""
+        return self._nearest_shipped(shape, gpu)
+
     def ours_runs(self, shape: ShapeT, gpu: Gpu, host: str) -> Ranges[bool]:
         """Where ours should replace this host's kernel."""
-        for entry in (tuning.users().get(self.key(shape, gpu)), self._nearest_shipped(shape, gpu)):
+        for entry in (tuning.users().get(self.key(shape, gpu)), self.shipped_wins(shape, gpu)):
             if entry and host in entry.hosts:
                 return entry.hosts[host].ours_runs
         return always(self.replaces_untuned or gpu.interpreted)

@@ -98,12 +98,9 @@ class AttentionVariant(Variant[Shape, Schedule]):
     def runnable(self, schedule: Schedule, gpu: Gpu) -> Schedule:
         return schedule if gpu.overlaps_launches else schedule._replace(dependent_launch=False)
 
-    def ours_runs(self, shape: Shape, gpu: Gpu, host: str) -> Ranges[bool]:
+    def shipped_wins(self, shape: Shape, gpu: Gpu) -> tuning.Entry | None:
         """Only figures for this very GPU and shape count: the host's kernels are close."""
-        for table in (tuning.users(), tuning.shipped()):
-            if (entry := table.get(self.key(shape, gpu))) and host in entry.hosts:
-                return entry.hosts[host].ours_runs
-        return always(gpu.interpreted)
+        return tuning.shipped().get(self.key(shape, gpu))
 
     def suits(self, schedule: Schedule) -> bool:
         return bool(schedule.programs) == (self.most_queries <= FEW_QUERIES)
