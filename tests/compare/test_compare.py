@@ -22,14 +22,15 @@ QUICK = ("--users", 2, "--seconds", 0.3, "--repeats", 1, "--output-tokens", 8)
 
 
 class Mock:
-    def __init__(self, env, file):
-        self.env, self.file = env, file
+    def __init__(self, env, notes_folder):
+        self.env, self.notes_folder = env, notes_folder
+        notes_folder.mkdir()
         (folder := env.package / "entrypoints/cli").mkdir(parents=True)
         shutil.copyfile(ROOT / "tests/support/mock_vllm_serve.py", folder / "main.py")
 
     def command(self, *options, flags=()):
         ours = "compare", "a model", "--python", self.env.python, *QUICK, *options
-        return [*map(str, ours), "--", "--notes", str(self.file), *flags]
+        return [*map(str, ours), "--", "--notes", str(self.notes_folder), *flags]
 
     def compare(self, *options, flags=(), expect=0):
         before = self.env.snapshot()
@@ -41,8 +42,8 @@ class Mock:
         return done
 
     def notes(self, key):
-        lines = self.file.read_text().splitlines() if self.file.exists() else []
-        return [note for note in map(json.loads, lines) if key in note]
+        texts = map(Path.read_text, sorted(self.notes_folder.glob("*.json")))
+        return [note for note in map(json.loads, texts) if key in note]
 
     def assert_no_process_is_left(self):
         def lives(pid):
@@ -63,7 +64,7 @@ def wait_until(holds):
 
 @pytest.fixture
 def mock(env, tmp_path):
-    return Mock(env, tmp_path / "notes.jsonl")
+    return Mock(env, tmp_path / "notes")
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_an_unpatched_install_is_measured_both_ways_in_turns(mock):
 def test_one_feature_is_measured_between_two_patched_servers(mock):
     script = mock.env.python, ROOT / "benchmarks/one_feature.py", "GDN_DECODE_ATTENTION", "a model"
     path = f"{our_path()}:{sysconfig.get_path('purelib')}"
-    done = run(*script, *QUICK, "--", "--notes", mock.file, PYTHONPATH=path)
+    done = run(*script, *QUICK, "--", "--notes", mock.notes_folder, PYTHONPATH=path)
     assert json.loads(done.stdout)["loads"][0].keys() >= {"off", "on", "ratio"}
     started = {(note["attention"], note["patched"]) for note in mock.notes("attention")}
     assert started == {("0", True), (None, True)}

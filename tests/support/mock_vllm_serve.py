@@ -5,9 +5,11 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
+from pathlib import Path
 
 parser = argparse.ArgumentParser()
 for name in ("command", "model", "--host", "--port", "--notes", "--api-key", "--fault"):
@@ -17,8 +19,10 @@ patched = os.environ["GDN_DECODE_DISABLE"] == "0" and bool(find_spec("_gdn_decod
 
 
 def note(**what):
-    with open(flags.notes, "a") as file:  # noqa: PTH123
-        print(json.dumps(what | {"patched": patched}), file=file, flush=True)
+    # A file each, renamed when whole: threads write at once, and may be killed at any moment.
+    draft = Path(flags.notes, f"{time.monotonic_ns():020}-{threading.get_native_id()}")
+    draft.write_text(json.dumps(what | {"patched": patched}))
+    draft.rename(draft.with_suffix(".json"))
 
 
 class Handler(BaseHTTPRequestHandler):
