@@ -42,8 +42,8 @@ def main() -> None:
     parser.add_argument("--only", choices=("graphs", "bound"))
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--repeats", type=int, default=3)
-    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    arguments, flags = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+    own, flags = setups.split_off_flags(sys.argv[1:])
+    arguments = parser.parse_args(own)
 
     sizes = [*STOCK_SIZES, *(size for size in SIZES if size > STOCK_SIZES[-1])]
     graphs = ["--compilation-config", json.dumps({"prefill_cudagraph_capture_token_sizes": sizes})]

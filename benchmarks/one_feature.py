@@ -30,8 +30,8 @@ def main() -> None:
     parser.add_argument("--output-tokens", type=int, default=512)
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--repeats", type=int, default=3)
-    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    given, flags = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+    own, flags = setups.split_off_flags(sys.argv[1:])
+    given = parser.parse_args(own)
 
     loads = command.loads(
         given.users, None, given.prompt_tokens, given.output_tokens, given.seconds

@@ -159,8 +159,8 @@ def main() -> None:
     )
     parser.add_argument("model")
     parser.add_argument("--requests", type=int, default=10_000)
-    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    arguments, flags = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+    own, flags = setups.split_off_flags(sys.argv[1:])
+    arguments = parser.parse_args(own)
 
     with setups.with_us(locate.servers(VLLM, sys.executable), os.environ) as environ:
         server = Server("patched", sys.executable, arguments.model, flags, environ)

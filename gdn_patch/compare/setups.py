@@ -24,6 +24,12 @@ def switched(
     return found
 
 
+def split_off_flags(words: list[str]) -> tuple[list[str], list[str]]:
+    """A script's own arguments, and the server's flags, which follow the first `--`."""
+    split = words.index("--") if "--" in words else len(words)
+    return words[:split], words[split + 1 :]
+
+
 def flags_for_stock(flags: Sequence[str]) -> list[str]:
     """It refuses replay with speculation, so it gets its own speculation."""
     speculates = any(re.match(r"--spec(ulative)?[-_]|-sc\b", flag) for flag in flags)
