@@ -16,6 +16,7 @@ import torch
 
 PROMPT_TOKENS = 128
 GDN_KERNEL = re.compile(r"gdn|gat(ed|ing)_delta|conv1d_update|replayssm")
+NORM_KERNEL = re.compile(r"(?i)add_?rms_?norm")  # Qwen3.5 has one before and one after each MLP
 
 
 class Profiler:
@@ -36,6 +37,13 @@ class Profiler:
             events = json.loads(trace.read_bytes())["traceEvents"]
         kernels = {event["name"] for event in events if event.get("cat") == "kernel"}
         return typical_graph(events) | {"ran": sorted(filter(GDN_KERNEL.search, kernels))}
+
+
+def mlp_microseconds(kernels: list[dict[str, Any]]) -> float | None:
+    """A step's mean, with the norm that follows. Launches overlap, so only ends are telling."""
+    ends = sorted(k["ts"] + k["dur"] for k in kernels if NORM_KERNEL.search(k["name"]))[::-1]
+    spans = [after - before for after, before in zip(ends[::2], ends[1::2], strict=False)]
+    return statistics.mean(spans) if spans else None
 
 
 def typical_graph(events: list[dict[str, Any]]) -> dict[str, Any]:
@@ -64,7 +72,8 @@ def typical_graph(events: list[dict[str, Any]]) -> dict[str, Any]:
     for kernel in itertools.chain(*cycle):
         if GDN_KERNEL.search(kernel["name"]):
             durations[kernel["name"]].append(kernel["dur"])
-    return {
+    mlps = list(filter(None, map(mlp_microseconds, cycle)))
+    return ({"mlp_us": round(statistics.mean(mlps), 1)} if mlps else {}) | {
         "graph_us": round(statistics.mean(map(span, cycle))),
         "gdn_kernels": {name: round(statistics.mean(us), 1) for name, us in durations.items()},
     }
@@ -125,6 +134,8 @@ class Engine:
 
     def measure(self, job: dict[str, Any]) -> dict[str, Any]:
         batches, steps, most = job["batches"], job["steps"], max(8, *job["batches"])
+        if not steps:
+            return {str(batch): self.profile([48] * batch) for batch in batches}
         # More requests than fit, of many lengths: as one ends, the next one's prefill joins in.
         arrivals = [self.random.randint(8, 72) for _ in range(2 * most)]
         # Small, large and mixed batches take different kernels: score rows of each.

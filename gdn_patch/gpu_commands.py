@@ -22,8 +22,9 @@ def _require_gpu(command: str) -> None:
 def _require_layers(layers: Mapping[Any, Sequence[Any]]) -> None:
     if not any(layers.values()):
         raise PatchError(
-            "There is no layer for this kernel. Name a model whose config has num_attention_heads, "
-            "num_key_value_heads and a head_dim of at most 256."
+            "There is no layer for this kernel. For attention, name a model whose config has "
+            "num_attention_heads, num_key_value_heads and a head_dim of at most 256. For moe, name "
+            "one with num_experts, in bf16, fp16 or FP8 with block scales."
         )
 
 

@@ -7,6 +7,7 @@ DEFERRED_WRITES = "GDN_DECODE_DEFERRED_WRITES"
 DISABLE = "GDN_DECODE_DISABLE"
 HALF_READS = "GDN_DECODE_HALF_READS"
 LEAN_STEP = "GDN_DECODE_LEAN_STEP"
+MOE = "GDN_DECODE_MOE"
 STRICT = "GDN_DECODE_STRICT"
 
 NO = ("", "0", "false", "no", "off")
@@ -18,6 +19,7 @@ EFFECTS = {
     f"{DEFERRED_WRITES}=0|1": "turns deferred writes off, or on for any GPU; vLLM's flags win",
     f"{HALF_READS}=0|1": "overrides `apply --half-reads`",
     f"{LEAN_STEP}=0|1": "turns the lean step and all that builds on it off, or on for any GPU",
+    f"{MOE}=0|1": "turns the experts off, or on up to 16 tokens for any model and GPU",
     "GDN_DECODE_TUNING=FILE": "names the tuning table",  # read by gdn_decode.tuning
     f"{STRICT}=1": "makes a server refuse to start, and `status` fail, where they would warn",
 }

@@ -11,6 +11,7 @@ NORM = "fused_gdn_gated_rms_norm"
 NORM_AND_QUANT = "_fused_gdn_gated_rms_norm_quant"
 UNIFIED, FLASH = "unified_attention", "flash_attn_varlen_func"
 TRITON_BACKEND, FLASH_BACKEND = "triton attention", "flash attention"  # roles
+MOE_RUNNER = "moe runner"
 REGISTRY = "get_prometheus_registry"
 COPY_FUNCTIONS = "_get_mamba_gpu_state_copy_funcs"
 CONV_TABLES = "compute_causal_conv1d_metadata"
@@ -36,6 +37,7 @@ CHUNK_TABLES = "_build_chunk_metadata"
 GRAPH_SIZES = "_set_cudagraph_sizes"
 MEMORY = "determine_available_memory"
 REPLAY_REFUSAL = "_replayssm_unsupported_reason"
+MOE_FORWARD = "_forward_impl"
 STATE_SHAPE = "gated_delta_net_state_shape"
 ALLOCATION = (  # the first calls the others, on each cache group
     *("allocate_slots", "remove_skipped_blocks", "get_num_blocks_to_allocate"),
@@ -46,12 +48,19 @@ FLASH_METADATA = "FlashAttentionMetadataBuilder"
 HYBRID_DEFAULTS = "HybridAttentionMambaModelConfig"
 QWEN3_NEXT, QWEN3_NEXT_TYPE = "Qwen3NextForCausalLM", "qwen3_next"
 ARGUMENTS = ("EngineArgs", "AsyncEngineArgs")
+SHARED_EXPERTS = ("Qwen2MoeMLP", "Qwen3MoeMLP")
 CACHE_MANAGERS = ("FullAttentionManager", "MambaManager")
+
+EXPERT_SIZES = (  # in a model's config
+    *("num_experts", "num_experts_per_tok", "hidden_size"),
+    *("moe_intermediate_size", "shared_expert_intermediate_size"),
+)
 
 OUTPUTS_AT_ONCE = "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE"
 WORKER = "vllm.v1.worker.gpu_worker.Worker"
 
 _LAYERS = "vllm.model_executor.layers"
+_MOE = f"{_LAYERS}.fused_moe"
 _OLD_FLA = f"{_LAYERS}.fla.ops"
 _NEW_FLA = "vllm.third_party.flash_linear_attention.ops"
 
@@ -59,6 +68,15 @@ _NEW_FLA = "vllm.third_party.flash_linear_attention.ops"
 def attention_rival(flash_version: int | None) -> str:
     """What a tuning table calls the host's function: FlashAttention's, or for None Triton's."""
     return f"vLLM's FlashAttention {flash_version}" if flash_version else "vLLM's Triton kernel"
+
+
+def moe_rival(backend: str) -> str:
+    return f"vLLM's {backend} experts"
+
+
+def is_block_fp8(quantization_config: object) -> bool:
+    fields = quantization_config if isinstance(quantization_config, dict) else {}
+    return fields.get("quant_method") == "fp8" and bool(fields.get("weight_block_size"))
 
 
 def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
@@ -77,6 +95,17 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
             "post conv": f"{fla}.fused_gdn_prefill_post_conv",
             "chunks": f"{fla}.chunk",
             "checkpoints": f"{_LAYERS}.mamba.checkpoint",
+        }
+    if since >= (0, 24):
+        modules |= {
+            MOE_RUNNER: f"{_MOE}.runner.moe_runner",
+            "moe router": f"{_MOE}.router.fused_topk_router",
+            "moe weights": f"{_MOE}.routed_experts",
+            "moe method": f"{_MOE}.unquantized_fused_moe_method",
+            "moe layouts": f"{_MOE}.oracle.unquantized",
+            "moe fp8 layouts": f"{_MOE}.oracle.fp8",
+            "fp8": f"{_LAYERS}.quantization.fp8",
+            "shared expert": f"vllm.model_executor.models.qwen{3 if since >= (0, 35) else 2}_moe",
         }
     if since >= (0, 35):
         modules |= {
@@ -123,6 +152,7 @@ _ROWS = (
     _row((0, 20), _OLD_FLA, f"{_LAYERS}.mamba.gdn_linear_attn", first_slot=1),
     _row((0, 22), _OLD_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
     _row((0, 23), _OLD_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
+    _row((0, 24), _OLD_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
     _row((0, 26), _NEW_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
     _row((0, 35), _NEW_FLA, f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn", first_slot=1),
 )
@@ -375,6 +405,26 @@ ATTENTION = Replacement(
     forcible=False,
     switch=settings.ATTENTION,
 )
+# Never forced: a backend may reorder the weights and keep their shape.
+MOE = Replacement(
+    "experts",
+    (
+        HostCode(MOE_RUNNER, "MoERunner"),
+        HostCode("moe router", "FusedTopKRouter"),
+        HostCode("moe weights", "RoutedExperts"),
+        HostCode("moe method", "UnquantizedFusedMoEMethod"),
+        HostCode("moe layouts", "convert_to_unquantized_kernel_format"),
+        HostCode("moe fp8 layouts", "convert_to_fp8_moe_kernel_format"),
+        HostCode("fp8", "Fp8MoEMethod"),
+        HostCode("fp8", "Fp8LinearMethod"),
+        *(HostCode("shared expert", name, may_be_absent=True) for name in SHARED_EXPERTS),
+        HostCode("layer", "__init__"),
+    ),
+    PACKED_DECODE.name,
+    forcible=False,
+    since=(0, 24),
+    switch=settings.MOE,
+)
 REPORT = Replacement(
     "start-up block",
     (HostCode("layer", "__init__"), HostCode("layer", BACKEND_CHOICE), HostCode("worker", WARM_UP)),
@@ -422,10 +472,13 @@ VLLM = Host(
         *(MIXED_BATCHES, QKV_IN_PLACE, REPLAY_DECODE),
         *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION, MERGED_STREAMS),
         *(DEFERRED_WRITES, HALF_READS, SPECULATION, NEXT_REPLAY, BY_DEFAULT),
-        *(ATTENTION, REPORT, METRICS),
+        *(ATTENTION, MOE, REPORT, METRICS),
     ),
     patched_roles=("fla", "layer"),
-    guard_roles=("arguments", "frontend", "model defaults", "cache", TRITON_BACKEND, FLASH_BACKEND),
+    guard_roles=(
+        *("arguments", "frontend", "model defaults", "cache"),
+        *(TRITON_BACKEND, FLASH_BACKEND, MOE_RUNNER),
+    ),
     plugins=Plugins("vllm.general_plugins", "VLLM_PLUGINS"),
     invariance_switch="VLLM_BATCH_INVARIANT",
     state_dtype=StateDtype(config_read_for="(?i)qwen(3_5|4_?exp)"),

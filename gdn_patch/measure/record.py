@@ -179,9 +179,13 @@ class Operation(ABC, Generic[LayerT]):
         return self.chosen_layers(choice) or self.layers.real
 
     def served(self, variant: Variant, layer: LayerT, batch: int, stock: Stock | None) -> Served:
-        """`stock` is None where it was not timed."""
-        kept = stock and not ours_runs(variant, layer, stock).at(batch * layer.row_size)
-        return Served("ours", bool(kept))
+        """Beside the rival that the host prefers. `stock` is None where it was not timed."""
+        if not stock:
+            return Served("ours", False)
+        rival = next(iter(self.rivals(layer, stock).values()), None)
+        return Served(
+            "ours", not ours_runs(variant, layer, stock, rival).at(batch * layer.row_size)
+        )
 
     def eager_calls(self, stock: Stock | None) -> Runs:
         """Ours and its peers at batch 1, for their time in Python."""
@@ -214,5 +218,7 @@ class Operation(ABC, Generic[LayerT]):
         return [variant for variant in self.variants if self.applies(variant, layer)]
 
 
-def ours_runs(variant: Variant, layer: AnyLayer, stock: Stock) -> Ranges[bool]:
-    return variant.ours_runs(layer.shape, gpu_of(torch.device("cuda")), stock.host.package)
+def ours_runs(
+    variant: Variant, layer: AnyLayer, stock: Stock, rival: str | None = None
+) -> Ranges[bool]:
+    return variant.ours_runs(layer.shape, gpu_of(torch.device("cuda")), rival or stock.host.package)

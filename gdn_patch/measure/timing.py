@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,12 @@ def calls(arguments: Arguments, functions: Mapping[str, Any]) -> dict[str, Calla
     return {name: partial(f, **arguments) for name, f in functions.items() if f}
 
 
+@cache
+def _stream(device: int) -> torch.cuda.Stream:
+    """Streams come from a small pool. Taking one each time would meet a peer's side stream."""
+    return torch.cuda.Stream(device)
+
+
 def graph_microseconds(
     workload: Workload, replays: int = REPLAYS, least_cycles: int = 3
 ) -> dict[str, float]:
@@ -52,7 +58,7 @@ def graph_microseconds(
     off the others'.
     """
     graphs, pool = {}, torch.cuda.graph_pool_handle()
-    stream = torch.cuda.Stream()
+    stream = _stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for name, run in workload.runs.items():

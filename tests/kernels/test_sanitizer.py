@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu
 SANITIZED = """
 import gdn_decode, torch
 from gdn_patch.measure.ops.attention import RECORD as attention
+from gdn_patch.measure.ops.moe import RECORD as moe
 from support.numerics import Inputs, Layer, with_checkpoints
 for layer in (Layer(2, 6), Layer(1, 16, 72, 80)):
     source = Inputs(layer, "cuda")
@@ -36,6 +37,10 @@ for layer in (Layer(2, 6), Layer(1, 16, 72, 80)):
 for layer in (attention.layers.real[0], attention.layers.odd):
     for variant in attention.variants:
         gdn_decode.paged_attention(**attention.arguments(variant, layer, 3, "cuda"))
+for layer in (moe.layers.checked[0], moe.layers.odd):
+    x = moe.arguments(moe.variants[0], layer, 3, "cuda")
+    x["x"][1] = torch.nan
+    gdn_decode.moe_decode(**x, is_padding=counts < 0)
 torch.cuda.synchronize()
 """
 

@@ -19,7 +19,7 @@ from gdn_patch.hosts import vllm
 from gdn_patch.measure.attention.layer import Inputs, Layer
 from gdn_patch.server import fallback, rebind
 from gdn_patch.server.seam import Loaded
-from gdn_patch.server.vllm import attention, attention_choice
+from gdn_patch.server.vllm import attention, attention_choice, served
 from support import stub_worker, stubs
 from support.numerics import DEVICE, FP16, assert_close
 
@@ -76,9 +76,9 @@ def tune(variant, **by_rival):
 
 @pytest.fixture
 def gdn_layer():
-    layer = type("Layer", (), {"__init__": attention_choice.layer_init(lambda _: None)})()
+    layer = type("Layer", (), {"__init__": served.layer_init(lambda _: None)})()
     yield layer
-    attention_choice.gdn_layers.clear()
+    served.gdn_layers.clear()
 
 
 def _anything_else(**known):

@@ -292,7 +292,7 @@ def main(job, result):
     driver = Driver(job["model"], job["options"])
     at_start, report = compiled_variants(), {"scenarios": {}}
     speculation_at_start = compiled_variants(["verify", "fold"])
-    attention_at_start = compiled_variants(["attention"])
+    others_at_start = {name: compiled_variants([name]) for name in ("attention", "moe")}
     report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config
     report["replay"] = driver.engine.vllm_config.cache_config.use_replayssm
@@ -314,7 +314,7 @@ def main(job, result):
         report["speculation_compiled"] = (
             compiled_variants(["verify", "fold"]) - speculation_at_start
         )
-        report["attention_compiled"] = compiled_variants(["attention"]) - attention_at_start
+        report |= {f"{n}_compiled": compiled_variants([n]) - x for n, x in others_at_start.items()}
         report["tokens_at_once"] = driver.tokens_at_once
         Path(result).write_text(json.dumps(report))  # each time, as NaNs can end the engine
 

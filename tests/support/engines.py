@@ -49,11 +49,27 @@ def unasked(layers_in_a_block=2):
     }
 
 
-def make_model(folder, qwen3_next=False, embeddings=0.5):
+def draw_weights(built, embeddings=0.5):
     """Its decays are slow, so that a spoilt state shows in the logits.
 
     The larger the embeddings, the more the last token decides the next, and the more drafts fit.
     """
+    for name, weight in built.requires_grad_(False).named_parameters():
+        if "embed_tokens" in name or "conv1d" in name:
+            weight.normal_(std=0.5 if "conv1d" in name else embeddings)
+        elif weight.ndim == 2:
+            gain = (
+                2 if "lm_head" in name else 0.3 if len(weight) == built.config.hidden_size else 0.7
+            )
+            weight.normal_(std=gain * weight.shape[1] ** -0.5)
+        elif "A_log" in name:
+            weight.zero_()
+        elif "dt_bias" in name:
+            weight.uniform_(-7, -3)
+    return built
+
+
+def make_model(folder, qwen3_next=False, embeddings=0.5):
     from transformers import AutoModelForCausalLM, Qwen3_5TextConfig, Qwen3NextConfig
 
     sizes = {
@@ -67,17 +83,7 @@ def make_model(folder, qwen3_next=False, embeddings=0.5):
     else:
         config = Qwen3_5TextConfig(**sizes, mamba_ssm_dtype="float32", mtp_num_hidden_layers=1)
     torch.manual_seed(0)
-    built = AutoModelForCausalLM.from_config(config).requires_grad_(False)
-    for name, weight in built.named_parameters():
-        if "embed_tokens" in name or "conv1d" in name:
-            weight.normal_(std=0.5 if "conv1d" in name else embeddings)
-        elif weight.ndim == 2:
-            gain = 2 if "lm_head" in name else 0.3 if weight.shape[0] == 512 else 0.7
-            weight.normal_(std=gain * weight.shape[1] ** -0.5)
-        elif "A_log" in name:
-            weight.zero_()
-        elif "dt_bias" in name:
-            weight.uniform_(-7, -3)
+    built = draw_weights(AutoModelForCausalLM.from_config(config), embeddings)
     weights = built.bfloat16().state_dict()
     built.save_pretrained(folder, state_dict=weights | ({} if qwen3_next else _mtp_head(built)))
     return folder
@@ -99,6 +105,7 @@ class Job(NamedTuple):
     variables: dict
     scenarios: list
     setup: str = ""  # code that runs first, among the modules of gdn_patch.server.vllm
+    unquantised: Path | None = None  # the same model, for transformers
 
     def run(self, result):
         job = {"model": str(self.model), "options": SMALL | self.options}
@@ -149,7 +156,8 @@ class Reports:
             requests = [r for r in requests if len(r["prompt"]) > 1]
         texts = [torch.tensor(r["prompt"] + r["tokens"]) for r in requests]
         ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True).cuda()
-        logprobs = _in_fp32(job.model)(ids[:, :-1], use_cache=False).logits.log_softmax(-1)
+        logits = _in_fp32(job.unquantised or job.model)(ids[:, :-1], use_cache=False).logits
+        logprobs = logits.log_softmax(-1)
         chosen = logprobs.gather(2, ids[:, 1:, None])[..., 0].cpu()
         exact = [
             row[len(r["prompt"]) - 1 :][: len(r["tokens"])]

@@ -6,6 +6,8 @@ from .decoder import ReplayDecoder
 from .deferred import deferred_step
 from .fold import RingFolder
 from .layout import UnsupportedError
+from .moe import moe_decode
+from .moe.experts import Experts
 from .packed import fused_recurrent_gated_delta_rule_packed_decode
 from .prefill import prefill_step
 from .recurrent import fused_recurrent_gated_delta_rule
@@ -15,6 +17,7 @@ from .tokens import fused_sigmoid_gating_delta_rule_update
 from .verify import verify_tokens
 
 __all__ = [
+    "Experts",
     "ReplayDecoder",
     "RingFolder",
     "UnsupportedError",
@@ -25,6 +28,7 @@ __all__ = [
     "fused_recurrent_gated_delta_rule_replayssm",
     "fused_sigmoid_gating_delta_rule_update",
     "layers",
+    "moe_decode",
     "paged_attention",
     "prefill_step",
     "reference",

@@ -201,7 +201,7 @@ class Launcher(Generic[CallT]):
         return launch.kernel, itemgetter(*places)
 
     def compile(self, launch: Launch, call: CallT) -> Any:
-        options = {**launch.schedule.compiler_options, "enable_fp_fusion": False, "grid": (1,)}
+        options = {"enable_fp_fusion": False, **launch.schedule.compiler_options, "grid": (1,)}
         kernel, taken = self._kernel_of(launch)
         compiled = kernel.warmup(*taken(call), **launch.arguments, **options)
         if not _is_sound(compiled):

@@ -62,6 +62,15 @@ def check_out(out: Tensor, sizes: dict[str, int | None], device: torch.device) -
     expect_no_overlap("out", out)
 
 
+def check_workspace(workspace: Tensor, size: int, device: torch.device, maker: str) -> None:
+    expect("workspace", workspace, {"size": None}, device, dense_from=0, dtypes=(torch.float32,))
+    if len(workspace) < size:
+        raise ValueError(
+            f"`workspace`: expected at least {size} elements, got {len(workspace)}. "
+            f"`{maker}` makes one"
+        )
+
+
 def both_or_neither(names: str, x: Tensor | None, y: Tensor | None) -> tuple[Tensor, Tensor] | None:
     if x is not None and y is not None:
         return x, y

@@ -1,6 +1,7 @@
 """Lets a kernel start while the one before it ends."""
 
 import triton
+import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
@@ -10,3 +11,25 @@ def await_previous_kernel() -> None:
     gdc_wait()
     # Never before the wait: the next kernel may assume that only this one is still running.
     gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(base_ptr: tl.tensor, piece: tl.tensor, BYTES: tl.constexpr, wanted: tl.tensor) -> None:
+    """Start to fetch an aligned piece into the L2 cache, on sm_90 or newer.
+
+    That cache is coherent, so this is sound even while another kernel writes the piece.
+    """
+    address = base_ptr.to(tl.int64) + piece * BYTES
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred asks;
+        mov.u32 $0, %tid.x;
+        setp.lt.u32 asks, $0, $3;
+        @asks cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=&r,l,r,r",
+        [address, tl.full([], BYTES, tl.int32), wanted.to(tl.int32)],  # one thread asks, or none
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -8,6 +8,7 @@ from .attention.reference import paged_attention
 from .deferred.reference import deferred_step
 from .delta_rule.reference import join_halves, split_halves
 from .fold.reference import fold
+from .moe.reference import moe_decode
 from .packed.reference import fused_recurrent_gated_delta_rule_packed_decode
 from .prefill.reference import prefill_step
 from .recurrent.reference import fused_recurrent_gated_delta_rule

@@ -33,6 +33,10 @@ class Gpu(NamedTuple):
     def overlaps_launches(self) -> bool:
         return self.backend == "cuda" and int(self.arch) >= 90
 
+    @property
+    def reads_fp8(self) -> bool:
+        return self.backend != "cuda" or int(self.arch) >= 89
+
 
 INTERPRETER = Gpu("interpreter", "", 32, "interpreter")
 
@@ -144,3 +148,13 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
         if key in tuning.users():
             return str(tuning.path())
         return "its own defaults" if key in tuning.shipped() else None
+
+
+class ExactVariant(Variant[ShapeT, ScheduleT]):
+    """Its rivals come close, so only figures for this very GPU and shape show a win."""
+
+    def runnable(self, schedule: Any, gpu: Gpu) -> ScheduleT:
+        return schedule if gpu.overlaps_launches else schedule._replace(dependent_launch=False)
+
+    def shipped_wins(self, shape: ShapeT, gpu: Gpu) -> Entry | None:
+        return tuning.shipped().get(self.key(shape, gpu))

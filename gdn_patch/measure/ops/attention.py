@@ -29,7 +29,7 @@ from ..attention import peers
 from ..attention.layer import Inputs, Layer, chosen_layers
 from ..model import Choice
 from ..peers import Stock
-from ..record import Benchmark, Layers, Operation, Results, Sequences, Served, Target
+from ..record import Benchmark, Layers, Operation, Results, Sequences, Target
 from ..timing import ROOM, Arguments, Runs, Workload, layer_count, over
 
 Sizes = tuple[list[int], list[int]]  # each request's queries and keys
@@ -123,7 +123,7 @@ class Attention(Operation[Layer]):
 
     def applies(self, variant: Variant, layer: Layer) -> bool:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        return not layer.fp8 or attention.call.reads_fp8(gpu_of(device))
+        return not layer.fp8 or gpu_of(device).reads_fp8
 
     def results(self, x: Arguments, returned: Tensor) -> Results:
         return Results(returned)
@@ -155,14 +155,6 @@ class Attention(Operation[Layer]):
 
     def rivals(self, layer: Layer, stock: Stock | None) -> dict[str, str]:
         return peers.rivals(stock, layer)
-
-    def served(self, variant: Variant, layer: Layer, batch: int, stock: Stock | None) -> Served:
-        """Beside the backend that vLLM prefers."""
-        rival = next(iter(self.rivals(layer, stock).values()), None)
-        gpu = gpu_of(torch.device("cuda"))
-        return Served(
-            "ours", bool(rival and not variant.ours_runs(layer.shape, gpu, rival).at(batch))
-        )
 
     def eager_calls(self, stock: Stock | None) -> Runs:
         return _workload(partial(_alike, 1, 64), 1, Layer(), 1, stock).runs

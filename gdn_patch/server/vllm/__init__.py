@@ -10,6 +10,7 @@ from . import (
     graphs,
     lean,
     metrics,
+    moe,
     prefetch,
     qwen3_next,
     replay,
@@ -28,6 +29,7 @@ SEAMS = (
     Seam(vllm.DEFERRED_WRITES, "layer", building.attach),
     Seam(vllm.REPORT, "layer", building.attach),
     Seam(vllm.ATTENTION, "layer", building.attach),
+    Seam(vllm.MOE, "layer", building.attach),
     Seam(vllm.LEAN_STEP, "layer", lean.attach),
     Seam(vllm.LATE_TABLES, "layer", tables.attach),
     Seam(vllm.PACKED_DECODE, "layer", prefetch.attach),
@@ -42,4 +44,5 @@ SEAMS = (
     Seam(vllm.QUIET_ALLOCATION, "cache", allocation.attach),
     Seam(vllm.ATTENTION, vllm.TRITON_BACKEND, attention.attach_to(vllm.UNIFIED)),
     Seam(vllm.ATTENTION, vllm.FLASH_BACKEND, attention.attach_to(vllm.FLASH)),
+    Seam(vllm.MOE, vllm.MOE_RUNNER, moe.attach),
 )

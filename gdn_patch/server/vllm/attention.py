@@ -12,7 +12,8 @@ from ..rebind import Function
 from ..routing import Arguments, kernels
 from ..seam import Loaded
 from . import attention_choice
-from .attention_choice import Choice, Site, gdn_layers, made, takers
+from .attention_choice import Choice, Site, made, takers
+from .served import gdn_layers
 
 _schedules = kernels.attention.schedules
 

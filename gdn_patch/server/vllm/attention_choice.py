@@ -1,7 +1,6 @@
 """Which steps paged attention takes from vLLM, and what the start-up block says of it."""
 
 import os
-import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,8 @@ import torch
 from ... import settings
 from ...board import NO_FIGURES, UNDECIDED, UNMEASURED, Verdict
 from ...hosts import vllm
-from ..rebind import Function
 from ..routing import Gpu, kernels, wants_invariance
+from .served import gdn_layers
 
 _schedules = kernels.attention.schedules
 
@@ -24,8 +23,6 @@ class Site(NamedTuple):
 
 Choice = dict["kernels.attention.schedules.AttentionVariant", "kernels.tuning.Ranges[bool]"]
 
-# While it has one, this process serves a model of ours. The functions are told nothing of it.
-gdn_layers: weakref.WeakSet[Any] = weakref.WeakSet()
 made: dict[Site, Choice] = {}  # for the sites that were called
 
 
@@ -45,14 +42,6 @@ def choose(site: Site, gpu: Gpu, is_served: bool) -> Choice:
 
 def takers(choice: Choice) -> set[bool]:
     return {ours for ranges in choice.values() for ours in ranges.values}
-
-
-def layer_init(stock: Function) -> Function:
-    def init(layer: Any, *arguments: Any, **named: Any) -> None:
-        stock(layer, *arguments, **named)
-        gdn_layers.add(layer)
-
-    return init
 
 
 def _likely_site(config: Any, gpu: Gpu) -> Site | None:

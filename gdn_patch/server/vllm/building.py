@@ -3,7 +3,7 @@
 from ...hosts import vllm
 from ..rebind import Function
 from ..seam import Loaded
-from . import attention_choice, report, switching
+from . import report, served, switching
 from .layer import replace_method
 
 LOADED = "__gdn_decode_loaded__"  # in the layer's module, for forecast.py
@@ -13,8 +13,8 @@ def attach(layer: Loaded) -> None:
     def wrap(init: Function) -> Function:
         if vllm.DEFERRED_WRITES.name in layer.accepted:
             init = switching.layer_init(layer, init)
-        if vllm.ATTENTION.name in layer.accepted:
-            init = attention_choice.layer_init(init)
+        if vllm.ATTENTION.name in layer.accepted or vllm.MOE.name in layer.accepted:
+            init = served.layer_init(init)
         if vllm.REPORT.name in layer.accepted:
             init = report.layer_init(layer, init)
         return init

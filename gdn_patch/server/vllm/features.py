@@ -10,7 +10,7 @@ from ...hosts import vllm
 from ...hosts.table import Replacement
 from ..routing import Gpu, kernels
 from ..seam import Loaded
-from . import attention_choice, choice, graphs, half_reads, lean, step
+from . import attention_choice, choice, graphs, half_reads, lean, moe_choice, step
 from .layer import shape_of_layer
 
 
@@ -47,4 +47,6 @@ def verdicts(layer: Any, loaded: Loaded, gpu: Gpu | None) -> dict[str, Verdict]:
         vllm.HALF_READS: lambda: half_reads.verdict(layer, loaded, deferring),
         vllm.ATTENTION: lambda: attention_choice.verdict(layer, gpu),
     }
+    if moe_choice.has_experts(layer.vllm_config):
+        judges[vllm.MOE] = lambda: moe_choice.verdict(layer, gpu)
     return {replacement.name: judged(replacement, judge) for replacement, judge in judges.items()}

@@ -39,10 +39,6 @@ class Call(NamedTuple):
     splits: int  # 0: ours
 
 
-def reads_fp8(gpu: Gpu) -> bool:
-    return gpu.backend != "cuda" or int(gpu.arch) >= 89
-
-
 def most_pieces(H: int, splits: int) -> int:
     return splits or (32 if H >= 4 else 64)
 
@@ -78,7 +74,7 @@ def check(call: Call, gpu: Gpu) -> Shape:
         raise UnsupportedError(f"`k_cache`: expected a head size of 1 to {MAX_HEAD_SIZE}, got {D}")
     if not N or N % 16:
         raise UnsupportedError(f"`k_cache`: expected blocks of a multiple of 16 keys, got {N}")
-    if k.dtype == FP8 and not reads_fp8(gpu):
+    if k.dtype == FP8 and not gpu.reads_fp8:
         raise UnsupportedError(f"`k_cache`: FP8 needs sm_89 or newer, and this is sm_{gpu.arch}")
 
     dtypes = (torch.bfloat16, torch.float16, FP8) if k.dtype == FP8 else (k.dtype,)
@@ -103,14 +99,8 @@ def check(call: Call, gpu: Gpu) -> Shape:
     for name in ("q_scale", "k_scale", "v_scale"):
         _check_scale(name, getattr(call, name), B, H, device)
 
-    workspace, size = call.workspace, workspace_size(q, k, call.most_queries, call.splits)
-    sizes = {"size": None}
-    layout.expect("workspace", workspace, sizes, device, dense_from=0, dtypes=(torch.float32,))
-    if len(workspace) < size:
-        raise ValueError(
-            f"`workspace`: expected at least {size} elements, got {len(workspace)}. "
-            "`attention.new_workspace` makes one"
-        )
+    size = workspace_size(q, k, call.most_queries, call.splits)
+    layout.check_workspace(call.workspace, size, device, "attention.new_workspace")
     return Shape(HQ, H, D, k.dtype, call.window)
 
 

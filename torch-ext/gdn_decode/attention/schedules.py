@@ -5,8 +5,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from .. import tuning
-from ..schedule import Gpu, Variant, launch_options, padded
+from ..schedule import ExactVariant, Gpu, launch_options, padded
 from ..tuning import Ranges, always
 
 if TYPE_CHECKING:
@@ -76,7 +75,7 @@ class Schedule(NamedTuple):
 
 
 @dataclass(eq=False)
-class AttentionVariant(Variant[Shape, Schedule]):
+class AttentionVariant(ExactVariant[Shape, Schedule]):
     """Its ranges count requests."""
 
     key_type = Key
@@ -94,13 +93,6 @@ class AttentionVariant(Variant[Shape, Schedule]):
 
     def key(self, shape: Shape, gpu: Gpu) -> Key:
         return key_of(self.name, shape, gpu.name)
-
-    def runnable(self, schedule: Schedule, gpu: Gpu) -> Schedule:
-        return schedule if gpu.overlaps_launches else schedule._replace(dependent_launch=False)
-
-    def shipped_wins(self, shape: Shape, gpu: Gpu) -> tuning.Entry | None:
-        """Only figures for this very GPU and shape count: the host's kernels are close."""
-        return tuning.shipped().get(self.key(shape, gpu))
 
     def suits(self, schedule: Schedule) -> bool:
         return bool(schedule.programs) == (self.most_queries <= FEW_QUERIES)

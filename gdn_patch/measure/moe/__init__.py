@@ -1,0 +1,1 @@
+"""What the record of the mixture of experts is made of."""
