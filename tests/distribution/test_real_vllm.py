@@ -9,7 +9,7 @@ import pytest
 
 from gdn_patch import __version__
 from gdn_patch.hosts.vllm import VLLM
-from support.envs import ROOT, Env, run, serve, snapshot
+from support.envs import NO_GPU, ROOT, Env, our_path, run, serve, snapshot
 
 pytestmark = [
     pytest.mark.download,
@@ -69,6 +69,15 @@ def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env, t
     real.cli("revert")
     assert snapshot(real.package) == before and sorted(real.site.glob("[!_]*")) == top_level
     assert not real.private.exists()
+
+
+def test_our_experts_read_vllms_own_layers_and_leave_what_they_do_not_know(real):
+    script = ROOT / "tests/support/real_experts.py"
+    said = run(real.python, script, PYTHONPATH=our_path(), GDN_DECODE_MOE="1", **NO_GPU).stdout
+    errors, reasons, takers = json.loads(said.splitlines()[-1])
+    assert len(errors) == 7 and max(errors.values()) < 0.01, errors
+    assert all(word in reason for word, reason in reasons.items()), reasons
+    assert takers == ["ours", "stock", "stock"]
 
 
 def test_the_documented_dockerfile_line_works_without_a_gpu(real):

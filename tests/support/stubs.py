@@ -44,6 +44,8 @@ REAL = {
 # On disk for the version check
 ONLY_READ = (
     *("vllm.config", "vllm.platforms", "vllm.v1.attention.backends.utils"),
+    *(f"vllm.model_executor.layers.{name}" for name in ("fused_moe", "quantization")),
+    *(f"vllm.model_executor.models.qwen{number}_moe" for number in (2, 3)),
     *(f"vllm.model_executor.layers.mamba.{name}" for name in ("abstract", "mamba_utils")),
 )
 

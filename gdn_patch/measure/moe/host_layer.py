@@ -74,7 +74,7 @@ def build(config: Any, layer: Layer, sharing: Any) -> Any:
     """A runner with random weights. Its routed experts may be those of another."""
     block_type = _from("model_executor.models.qwen3_next", "Qwen3NextSparseMoeBlock")
     as_model = _from("utils.torch_utils", "set_default_torch_dtype")(config.model_config.dtype)
-    with _from("config", "set_current_vllm_config")(config), as_model, torch.device("cuda"):
+    with _from("config", "set_current_vllm_config")(config), as_model, config.device_config.device:
         block = block_type(config, prefix=(name := next(_names)))
         del config.compilation_config.static_forward_context[f"{name}.experts"]  # frees it later
         runner = block.experts

@@ -55,7 +55,7 @@ class Layer:
         return round(chosen * self.expert_bytes) + self.E * self.C * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return "{experts}, {C} x {I}, {weights}".format_map(self.columns)
+        return f"{self.top}/{self.E} of {self.C}x{self.inner}, {self.columns['weights']}"
 
 
 def chosen_layers(choice: Choice) -> list[Layer]:

@@ -1,5 +1,6 @@
 """Which batches our experts take from vLLM, and what the start-up block says of it."""
 
+import math
 import os
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ def choose(site: Site, gpu: Gpu, is_served: bool) -> "kernels.tuning.Ranges[bool
     if wants_invariance(vllm.VLLM) or not (is_asked or is_served):
         return kernels.tuning.always(False)
     wins = _schedules.EXPERTS.ours_runs(site.shape, gpu, site.rival)
+    if wins.at(math.inf):  # as in the interpreter. No figures show that.
+        return kernels.tuning.Ranges([(ASKED_TOKENS, True), (math.inf, False)])
     if not is_asked:
         return wins
     larger = [(limit, ours) for limit, ours in wins if limit > ASKED_TOKENS]

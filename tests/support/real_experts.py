@@ -1,0 +1,189 @@
+"""Runs ours behind vLLM's real expert layers, which it builds on the CPU as if for an H100.
+
+Prints the errors by case, why changed layers were left to vLLM, and who took some other calls.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+from dataclasses import replace
+from types import ModuleType
+from unittest import mock
+
+import torch
+
+import gdn_patch
+from gdn_decode import Experts, reference
+from gdn_patch.measure.moe import host_layer
+from gdn_patch.measure.moe.layer import Inputs, Layer
+from gdn_patch.server.vllm import moe_choice
+
+LAYER = Layer(4, 2, 128, 256, 256)
+MOE = "vllm.model_executor.layers.fused_moe"
+EXTENSIONS = ("_C_stable_libtorch", "_moe_C_stable_libtorch", "vllm_flash_attn._vllm_fa3_C")
+
+
+def pretend_to_have_an_h100():
+    os.environ["VLLM_USE_DEEP_GEMM"] = "0"
+    sys.modules |= {f"vllm.{name}": ModuleType(name) for name in EXTENSIONS}
+    from vllm import platforms
+    from vllm.platforms import cuda, interface
+
+    facts = {"get_device_capability": interface.DeviceCapability(9, 0), "get_device_name": "H100"}
+    facts |= {"get_device_total_memory": 80 << 30, "is_integrated_gpu": False}
+    methods = {name: staticmethod(mock.Mock(return_value=fact)) for name, fact in facts.items()}
+    platforms.current_platform.__class__ = type("Absent", (cuda.NonNvmlCudaPlatform,), methods)
+    torch.cuda.current_device, torch.cuda.Stream, torch.cuda.Event = int, mock.Mock, mock.Mock
+    torch.library.register_fake = lambda *_, **__: lambda function: function
+    importlib.import_module("vllm._custom_ops")
+    torch.ops._C = mock.MagicMock()
+    importlib.import_module("vllm.utils.flashinfer").has_flashinfer = bool
+
+
+class StockError(BaseException):
+    """vLLM's own kernels cannot run here."""
+
+
+def checkpoint(experts, number):
+    """(projection, kind, tensor)"""
+    for kind, (w13, w2) in {"weight": experts[:2], "weight_scale_inv": experts[2:4]}.items():
+        if w13 is not None:
+            parts = zip(("gate", "up", "down"), (*w13[number].chunk(2), w2[number]), strict=True)
+            yield from ((name, kind, tensor) for name, tensor in parts)
+
+
+def loaded(layer, x, rank=0, ranks=1):
+    """vLLM's own loaders cut this rank's share out of the weights in `x`."""
+    config = host_layer.config_for(layer)
+    config.device_config.device = torch.device("cpu")
+    group = importlib.import_module("vllm.distributed").get_tp_group()
+    with mock.patch.multiple(group, world_size=ranks, rank_in_group=rank):
+        runner = host_layer.build(config, layer, None)
+    routed, mlp = runner.routed_experts, runner._shared_experts._layer
+    for number in range(layer.E):
+        for name, kind, tensor in checkpoint(x["experts"], number):
+            field = f"{'w2' if name == 'down' else 'w13'}_{kind}"
+            shard = {"gate": "w1", "up": "w3", "down": "w2"}[name]
+            parameter = getattr(routed, field)
+            parameter.quant_method = "block"
+            routed.weight_loader(parameter, tensor, field, shard, number)
+    for name, kind, tensor in checkpoint(x["shared"], 0):
+        linear = mlp.down_proj if name == "down" else mlp.gate_up_proj
+        size = len(tensor) // ranks
+        if name == "down":
+            getattr(linear, kind).data.copy_(tensor.chunk(ranks, 1)[rank])
+        else:
+            rows = getattr(linear, kind).data.split(size)[name == "up"]
+            rows.copy_(tensor.split(size)[rank])
+    runner.gate.weight.data.copy_(x["router_weight"])
+    mlp.expert_gate.weight.data.copy_(x["shared_gate"])
+    routed._ensure_moe_quant_config_init = mock.Mock(side_effect=StockError)
+    return runner, config
+
+
+def call(runner, config, x, logits=None, is_padding=None):
+    context = importlib.import_module("vllm.forward_context").set_forward_context
+    with context(None, config, is_padding=is_padding), contextlib.suppress(StockError):
+        shared = x if runner._shared_experts else None
+        return runner._forward_impl(x, x if logits is None else logits, shared)
+    return None
+
+
+def arguments(layer, batch=2):
+    inputs = Inputs(layer, "cpu")
+    return inputs.weights() | {"x": inputs.tokens(batch)["x"]}
+
+
+def error(found, x):
+    """Of the shared and the routed part, apart."""
+    shared, routed = torch.empty(2, *x["x"].shape, dtype=torch.float64)
+    reference.moe_decode(**x, out=routed, shared_out=shared)
+    pairs = zip(found, (shared, routed), strict=True) if x["shared"] else [(found, routed)]
+    return max(((got - exact).norm() / exact.norm()).item() for got, exact in pairs)
+
+
+def errors():
+    found = {}
+    for layer in (LAYER, replace(LAYER, fp8=True)):
+        x = arguments(layer)
+        ranks = [torch.stack(call(*loaded(layer, x, rank, 2), x["x"])) for rank in range(2)]
+        found[f"two ranks, {layer}"] = error(sum(part.float() for part in ranks), x)
+
+    oracle, x = importlib.import_module(f"{MOE}.oracle.unquantized"), arguments(LAYER)
+    for name in ("TRITON", "FLASHINFER_CUTLASS", "FLASHINFER_CUTEDSL"):
+        runner, config = loaded(LAYER, x)
+        routed, backend = runner.routed_experts, oracle.UnquantizedMoeBackend[name]
+        routed.quant_method.unquantized_backend = backend
+        routed.w13_weight.data, routed.w2_weight.data = oracle.convert_to_unquantized_kernel_format(
+            backend, runner.moe_config, routed.w13_weight.data, routed.w2_weight.data
+        )
+        found[name] = error(call(runner, config, x["x"]), x)
+    mask = torch.tensor([False, True, True])
+    padded = call(runner, config, x["x"], is_padding=mask)
+    found["padding"] = error(padded, x | {"is_padding": mask})
+
+    runner, config = loaded(LAYER, x)  # and then as GPT-OSS has it
+    runner.gate = runner._shared_experts = None
+    routed, logits = runner.routed_experts, torch.randn(2, LAYER.E)
+    routed.activation = type(routed.activation).SWIGLUOAI
+    routed.w13_bias, routed.w2_bias = torch.randn(LAYER.E, 512), torch.randn(LAYER.E, 128) / 8
+    experts = Experts(*x["experts"][:4], routed.w13_bias, routed.w2_bias, "alternating")
+    x = {"x": x["x"], "experts": experts, "top_k": 2, "router_logits": logits, "shared": None}
+    found["GPT-OSS"] = error(call(runner, config, x["x"], logits), x | {"activation": "swiglu_oai"})
+    return found
+
+
+def reasons():
+    """Each change comes after a call that ours took, as a routing capture does."""
+    layer = replace(LAYER, inner=128, shared=128, fp8=True)
+    x = arguments(layer, 1)
+    runner, config = loaded(layer, x)
+    assert call(runner, config, x["x"])
+    routed, down = runner.routed_experts, runner._shared_experts._layer.down_proj
+    marlin, method = type("MarlinFP8ScaledMMLinearKernel", (), {})(), routed.quant_method
+    changes = {
+        "capture_fn": (runner.router, "capture_fn", print),
+        "softmax": (runner.router, "renormalize", False),
+        "only tensor": (runner.moe_config.moe_parallel_config, "use_ep", True),
+        "ways to split": (runner.moe_config.moe_parallel_config, "dp_size", 2),
+        "lora": (runner.moe_config, "is_lora_enabled", True),
+        "transform": (runner, "routed_output_transform", print),
+        "swiglu_limit": (routed, "swiglu_limit", 10.0),
+        "on_input": (routed, "apply_router_weight_on_input", True),
+        "gelu": (routed, "activation", type(routed.activation).GELU),
+        "MARLIN": (method, "fp8_backend", type(method.fp8_backend).MARLIN),
+        "CUTLASS": (method, "fp8_backend", type(method.fp8_backend).FLASHINFER_CUTLASS),
+        "block scales": (method, "block_quant", False),
+        "fp32": (down.weight_scale_inv, "data", down.weight_scale_inv.data.bfloat16()),
+        "Marlin": (down.quant_method, "fp8_linear", marlin),
+        "over ranks": (down, "reduce_results", True),
+        "out_dtype": (runner.gate, "out_dtype", torch.float32),
+        "Subclass": (runner, "__class__", type("Subclass", (type(runner),), {})),
+    }
+    found, decision = {}, vars(runner)[moe_choice.DECISION]
+    for word, (owner, name, value) in changes.items():
+        before = getattr(owner, name)
+        setattr(owner, name, value)
+        assert call(runner, config, x["x"]) is None, word
+        setattr(owner, name, before)
+        found[word] = vars(runner)[moe_choice.DECISION].why_not
+        vars(runner)[moe_choice.DECISION] = decision
+    return found
+
+
+def takers():
+    """Of 16 tokens, of 17, and of 16 where a plugin has replaced the routing."""
+    layer = Layer(2, 1, 128, 32, 32)
+    x = arguments(layer, 17)
+    plain, changed = loaded(layer, x), loaded(layer, x)
+    changed[0].router.select_experts = print
+    calls = call(*plain, x["x"][:16]), call(*plain, x["x"]), call(*changed, x["x"][:16])
+    return ["stock" if found is None else "ours" for found in calls]
+
+
+if __name__ == "__main__":
+    pretend_to_have_an_h100()
+    gdn_patch.patch()
+    print(json.dumps([errors(), reasons(), takers()]))
