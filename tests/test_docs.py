@@ -20,10 +20,11 @@ def test_the_examples_run_and_write_only_their_own_slots():
         names["state"].zero_()
 
 
-def test_the_example_of_attention_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/attention.md").read_text(), re.S)
+@pytest.mark.parametrize("page", ["attention.md", "experts.md"])
+def test_the_examples_of_the_other_layers_run(page):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
     exec(code, names := {})
-    assert names["out"].isfinite().all() and names["out"].any(dim=2).all()
+    assert names["out"].isfinite().all() and names["out"].any(dim=-1).all()
 
 
 def test_every_variable_is_in_the_table_and_the_table_in_the_docs():

@@ -13,7 +13,7 @@ from scripts.host_sources import fetch
 
 pytestmark = pytest.mark.download
 
-RELEASES = ["0.18.0", "0.19.1", "0.21.0", "0.22.1", "0.25.1", "0.27.1", "0.35.0"]
+RELEASES = ["0.18.0", "0.19.1", "0.21.0", "0.22.1", "0.23.0", "0.25.1", "0.27.1", "0.35.0"]
 
 
 def test_these_releases_cover_every_row():

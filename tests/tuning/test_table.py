@@ -159,7 +159,7 @@ def test_saving_keeps_other_gpus_and_other_hosts(path):
 def test_what_a_later_release_stored_is_skipped_and_kept(path, caplog):
     later = json.loads(FORMAT_1) | {"notes": {"by": "a later release"}}
     later["entries"].append({"kernel": "sampling", "ladder": "of another form"})
-    later["more_entries"] = [{"kernel": "experts", "top_k": 8}]
+    later["more_entries"] = [{"kernel": "logits", "top_k": 8}]
     path.write_text(json.dumps(later))
     assert tuning.users() == tuning.decode(FORMAT_1) and not caplog.messages
     store.save(table("A100", SIZES))

@@ -61,7 +61,8 @@ class Stack:
                 layer(number)
 
         def ours(number: int) -> None:
-            moe_decode(**self.weights[number], **tokens[number] | {"x": x})
+            outputs = {name: tokens[number][name] for name in ("out", "shared_out")}
+            moe_decode(x, **self.weights[number], **outputs)
 
         def stock() -> None:
             with host_layer.stepping(self.config):

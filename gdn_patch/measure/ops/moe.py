@@ -63,7 +63,7 @@ class Moe(Operation[Layer]):
         ),
         small=(Layer(8, 2, 128, 32, 32),),
         real=(Layer(fp8=True), Layer()),
-        odd=Layer(7, 3, 200, 72, 136, torch.float16, gate_up="alternating", like_gpt_oss=True),
+        odd=Layer(7, 3, 528, 80, 144, torch.float16, gate_up="alternating", like_gpt_oss=True),
     )
     rows = Rows(("x", "out", "shared_out"))
     benchmark_batches = (1, 2, 4, 8, 16, 32)

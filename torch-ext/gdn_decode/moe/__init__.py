@@ -98,8 +98,8 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
 
 
 def _on_cpu(call: Call) -> None:
-    names = ("top_k", "router_weight", "router_bias", "router_logits", "activation", "shared")
-    names += ("shared_gate", "out", "shared_out", "is_padding")  # type: ignore[assignment]
+    names = ["top_k", "router_weight", "router_bias", "router_logits", "activation", "shared"]
+    names += ["shared_gate", "out", "shared_out", "is_padding"]
     reference.moe_decode(call.x, call.experts, **{name: getattr(call, name) for name in names})
 
 
@@ -168,7 +168,8 @@ def moe_decode(
     weights = *experts[:6], *((None,) * 6 if shared is None else shared[:6])
     routing = router_weight, router_bias, router_logits, shared_gate, is_padding
     options = top_k, activation, experts.gate_up, "" if shared is None else shared.gate_up
-    launcher(Call(x, *weights, *routing, out, shared_out, workspace, *options))  # type: ignore[arg-type]
+    fields: tuple[Any, ...] = x, *weights, *routing, out, shared_out, workspace, *options
+    launcher(Call(*fields))
     return out
 
 
