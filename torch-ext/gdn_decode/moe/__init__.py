@@ -88,9 +88,12 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
 
     def down(schedule: Schedule) -> Launch:
         chunk = min(padded(shape.inner), _DOWN_CHUNK)
-        more = dict(ROWS=schedule.rows, CHUNK=chunk, EARLY=min(schedule.early, shape.top))
+        # A schedule borrowed from wider experts must still give each thread a load of 16 bytes.
+        filling = schedule.down_warps * gpu.warp_size * known["W2"].group // chunk
+        rows = max(schedule.rows, filling)
+        more = dict(ROWS=rows, CHUNK=chunk, EARLY=min(schedule.early, shape.top))
         schedule = schedule._replace(warps=schedule.down_warps, registers=schedule.down_registers)
-        return launch(gdn_decode_moe_down_kernel, schedule, -(-shape.C // schedule.rows), **more)
+        return launch(gdn_decode_moe_down_kernel, schedule, -(-shape.C // rows), **more)
 
     ladder = EXPERTS.schedules(shape, gpu)
     every = [kernel(schedule) for schedule in ladder.values for kernel in (router, up, down)]
