@@ -135,6 +135,7 @@ def checked(results: Sequence["Result"], machine: dict[str, str]) -> None:
     _machine(machine)
     say("Relative error of the worst head against float64, and the limit for its dtype:")
     table = _table(("kernel", "heads"), ("batch", "output", "limit", "state", "limit", ""))
+    table.columns[0].no_wrap = True
     for result in results:
         outcome = result.outcome
         errors = [f"{x:.1e}" for error in outcome.errors for x in error]

@@ -111,7 +111,7 @@ def _routed(routed: Any) -> tuple["kernels.Experts", str]:
     names = "w13_weight_scale_inv", "w2_weight_scale_inv"
     scales = [_block_scale(method, routed, name) if is_fp8 else None for name in names]
     order = "alternating" if alternates else _ORDERS[backend]
-    fields = [routed.w13_weight, routed.w2_weight, *scales, *biases, order]
+    fields: list[Any] = [routed.w13_weight, routed.w2_weight, *scales, *biases, order]
     return kernels.Experts(*fields), backend
 
 
