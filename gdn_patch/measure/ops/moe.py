@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gdn_decode import moe
 from gdn_decode.launch import gpu_of
-from gdn_decode.moe.schedules import EXPERTS, Schedule
-from gdn_decode.schedule import Gpu, Variant, padded
+from gdn_decode.moe.schedules import EXPERTS, Schedule, down_rows_in
+from gdn_decode.schedule import Gpu, Variant
 
 from ..accuracy import FEW_ROWS, Outcome, worst_head_error
 from ..model import Choice
@@ -115,10 +115,9 @@ class Moe(Operation[Layer]):
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
         """Small programs won on an H100, with one or two loads for each thread and expert."""
-        row_loads = min(padded(layer.inner), 512) * layer.shape.weights.itemsize / 16
         for units, chunk, registers in ((2, 512, 128), (1, 512, 80), (2, 1024, 96)):
             for warps, loads in ((2, 2), (4, 1), (1, 2), (2, 1)):
-                rows = min(max(int(warps * gpu.warp_size * loads / row_loads), 1), 128)
+                rows = min(max(down_rows_in(warps * gpu.warp_size * loads, layer.shape), 1), 128)
                 # One token wants all its loads early. More want more programs on the GPU at once.
                 for early, budget in ((layer.top, None), (4, 64 * loads), (0, 64 * loads)):
                     yield Schedule(units, chunk, 1, rows, warps, early, True, registers, budget)

@@ -14,11 +14,11 @@ from .down import gdn_decode_moe_down_kernel
 from .experts import Experts, orders, with_expert_axis
 from .matrix import matrix_of
 from .router import gdn_decode_moe_router_kernel
-from .schedules import EXPERTS, Schedule, Shape
+from .schedules import EXPERTS, Schedule, Shape, down_chunk, down_rows_in
 from .up import gdn_decode_moe_up_kernel
 
 _LOGITS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
-_ROUTER_CHUNK, _DOWN_CHUNK = 4096, 512  # columns, at most
+_ROUTER_CHUNK = 4096  # columns, at most
 _MOST_FETCHED = 4 << 20  # bytes of a matrix: about what memory delivers while the router runs
 
 
@@ -87,11 +87,9 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         return launch(gdn_decode_moe_up_kernel, schedule, tiles * slots, **more)
 
     def down(schedule: Schedule) -> Launch:
-        chunk = min(padded(shape.inner), _DOWN_CHUNK)
         # A schedule borrowed from wider experts must still give each thread a load of 16 bytes.
-        filling = schedule.down_warps * gpu.warp_size * known["W2"].group // chunk
-        rows = max(schedule.rows, filling)
-        more = dict(ROWS=rows, CHUNK=chunk, EARLY=min(schedule.early, shape.top))
+        rows = max(schedule.rows, down_rows_in(schedule.down_warps * gpu.warp_size, shape))
+        more = dict(ROWS=rows, CHUNK=down_chunk(shape), EARLY=min(schedule.early, shape.top))
         schedule = schedule._replace(warps=schedule.down_warps, registers=schedule.down_registers)
         return launch(gdn_decode_moe_down_kernel, schedule, -(-shape.C // rows), **more)
 

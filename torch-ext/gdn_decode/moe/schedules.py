@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ..schedule import ExactVariant, Gpu, launch_options
+from ..schedule import ExactVariant, Gpu, launch_options, padded
 from ..tuning import Ranges, always
 
 if TYPE_CHECKING:
@@ -72,6 +72,16 @@ class Schedule(NamedTuple):
         """Without fused multiply-adds, FP8 would be bound by arithmetic."""
         options = launch_options(self.warps, self.dependent_launch, self.registers)
         return options | {"num_stages": 1, "enable_fp_fusion": True}
+
+
+def down_chunk(shape: Shape) -> int:
+    """The columns that a program projects down at a time."""
+    return min(padded(shape.inner), 512)
+
+
+def down_rows_in(loads: int, shape: Shape) -> int:
+    """The rows of such a chunk that this many loads of 16 bytes cover."""
+    return 16 * loads // (down_chunk(shape) * shape.weights.itemsize)
 
 
 class MoeVariant(ExactVariant[Shape, Schedule]):
