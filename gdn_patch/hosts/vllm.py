@@ -38,6 +38,7 @@ GRAPH_SIZES = "_set_cudagraph_sizes"
 MEMORY = "determine_available_memory"
 REPLAY_REFUSAL = "_replayssm_unsupported_reason"
 MOE_FORWARD = "_forward_impl"
+STEP = "execute_model"
 STATE_SHAPE = "gated_delta_net_state_shape"
 ALLOCATION = (  # the first calls the others, on each cache group
     *("allocate_slots", "remove_skipped_blocks", "get_num_blocks_to_allocate"),
@@ -45,6 +46,7 @@ ALLOCATION = (  # the first calls the others, on each cache group
 )
 
 FLASH_METADATA = "FlashAttentionMetadataBuilder"
+ATTENTION_METADATA = (FLASH_METADATA, "TritonAttentionMetadataBuilder")
 HYBRID_DEFAULTS = "HybridAttentionMambaModelConfig"
 QWEN3_NEXT, QWEN3_NEXT_TYPE = "Qwen3NextForCausalLM", "qwen3_next"
 ARGUMENTS = ("EngineArgs", "AsyncEngineArgs")
@@ -115,6 +117,7 @@ def _row(since: tuple[int, int], fla: str, layer: str, first_slot: int) -> Row:
             "planner": f"{_LAYERS}.mamba.ops.ssu_dispatch",
             "model state": "vllm.v1.worker.gpu.model_states.mamba_hybrid",
             "runner": "vllm.v1.worker.gpu.model_runner",
+            "step inputs": "vllm.v1.worker.gpu.input_batch",
             "scheduler": "vllm.v1.core.sched.scheduler",
             "frontend": "vllm.v1.engine.async_llm",
             "config": "vllm.config.vllm",
@@ -312,18 +315,37 @@ MERGED_STREAMS = Replacement(
     since=(0, 35),
     switch=settings.LEAN_STEP,
 )
+_STEP_TABLES = (
+    _BUILDER,
+    HostCode("runner", "GPUModelRunner"),
+    HostCode("model state", "MambaHybridModelState"),
+    HostCode("state copies", "preprocess_mamba_align_fused_kernel"),
+    HostCode("state copies", "MambaSpecDecodeGPUContext"),
+)
+REPEATED_STEPS = Replacement(
+    "repeated steps",
+    (
+        *_STEP_TABLES,
+        HostCode("step inputs", "InputBatch"),
+        HostCode("step inputs", "prepare_pos_seq_lens"),
+        HostCode("step inputs", "combine_sampled_and_draft_tokens"),
+        HostCode("step metadata", "build_attn_metadata"),
+        HostCode("block tables", "BlockTables"),
+        *map(HostCode, (FLASH_BACKEND, TRITON_BACKEND), ATTENTION_METADATA),
+    ),
+    LEAN_STEP.name,
+    forcible=False,
+    since=(0, 35),
+    switch=settings.LEAN_STEP,
+)
 # All the code that decides who reads a slot between flushes. Whole classes, as any of their
 # methods could.
 _SLOT_READERS = (
     HostCode("layer", "QwenGatedDeltaNetAttention"),
     HostCode("ring counts", "initialize_replayssm_ring_trackers"),
-    _BUILDER,
     HostCode("batch split", "split_decodes_and_prefills"),
-    HostCode("model state", "MambaHybridModelState"),
-    HostCode("state copies", "preprocess_mamba_align_fused_kernel"),
-    HostCode("state copies", "MambaSpecDecodeGPUContext"),
-    # A new one-token prompt that it sorted ahead of a decode would turn that into a prefill.
-    HostCode("runner", "GPUModelRunner"),
+    # A new one-token prompt that the runner sorted ahead of a decode would make that a prefill.
+    *_STEP_TABLES,
     HostCode("scheduler", "Scheduler"),
     HostCode("async scheduler", "AsyncScheduler"),
     *_CACHE_KEEPERS,
@@ -471,6 +493,7 @@ VLLM = Host(
         *(PACKED_DECODE, STATE_PREFETCH, FUSED_STEP, FUSED_NORM),
         *(MIXED_BATCHES, QKV_IN_PLACE, REPLAY_DECODE),
         *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION, MERGED_STREAMS),
+        REPEATED_STEPS,
         *(DEFERRED_WRITES, HALF_READS, SPECULATION, NEXT_REPLAY, BY_DEFAULT),
         *(ATTENTION, MOE, REPORT, METRICS),
     ),

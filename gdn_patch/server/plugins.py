@@ -10,7 +10,7 @@ from triton.runtime import KernelInterface
 
 from ..hosts.table import Host, Replacement
 from .fallback import withdraw
-from .rebind import home_of, stock_of
+from .rebind import beneath_ours, home_of
 
 
 def _is_from(host: Host, function: Any) -> bool:
@@ -23,7 +23,7 @@ def _source_of(kernel: Any) -> Any:
 
 @functools.cache
 def _is_hosts_own(host: Host, name: str, function: FunctionType) -> bool:
-    function = stock_of(function)
+    function = beneath_ours(function)
     if home_of(function).startswith("torch."):  # a decorator, such as `torch.compiler.disable`
         function = getattr(function, "__wrapped__", function)
     if not _is_from(host, function) or function.__name__ != name:

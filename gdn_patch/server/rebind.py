@@ -6,6 +6,7 @@ copy of gdn_patch can undo the work of any other.
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.abc import MetaPathFinder
@@ -26,10 +27,18 @@ def home_of(function: Any) -> str:
     return function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
 
 
+def _is_ours(function: Any) -> bool:
+    return "gdn_patch" in home_of(function).split(".")
+
+
 def stock_of(function: Any) -> Any:
     """Another's wrapper around ours stays, though `functools.wraps` gives it our mark."""
-    is_ours = "gdn_patch" in home_of(function).split(".")
-    return getattr(function, _STOCK, function) if is_ours else function
+    return getattr(function, _STOCK, function) if _is_ours(function) else function
+
+
+def beneath_ours(function: Any) -> Any:
+    """Also beneath those that are there for good."""
+    return inspect.unwrap(function, stop=lambda wrapper: not _is_ours(wrapper))
 
 
 def _replacement(current: Function, wrap: Wrap) -> Function:

@@ -75,7 +75,7 @@ def test_our_experts_read_vllms_own_layers_and_leave_what_they_do_not_know(real)
     script = ROOT / "tests/support/real_experts.py"
     said = run(real.python, script, PYTHONPATH=our_path(), GDN_DECODE_MOE="1", **NO_GPU).stdout
     errors, reasons, takers = json.loads(said.splitlines()[-1])
-    assert len(errors) == 7 and max(errors.values()) < 0.01, errors
+    assert len(errors) == 8 and max(errors.values()) < 0.01, errors
     assert all(word in reason for word, reason in reasons.items()), reasons
     assert takers == ["ours", "stock", "stock"]
 

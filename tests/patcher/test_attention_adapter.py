@@ -36,6 +36,7 @@ def afresh():
         yield
     fallback.forget()
     attention_choice.made.clear()
+    attention_choice.in_graphs.clear()
 
 
 def as_vllm_calls(x):
@@ -211,3 +212,13 @@ def test_figures_hold_only_for_their_own_gpu_and_heads():
     for other in (verdict(HOPPER, HQ=20), verdict(HOPPER._replace(name="NVIDIA H20"))):
         assert not other.is_on and "no figures" in other.why
     assert verdict(None).state == "undecided"
+
+
+def test_it_notes_the_graphs_in_which_the_host_took_no_call(monkeypatch):
+    monkeypatch.setenv(SWITCH, "1")
+    seam = Seam()
+    assert seam.takes(4) and not attention_choice.in_graphs
+    monkeypatch.setattr(attention, "_is_captured", lambda _: True)
+    assert seam.takes(1) and seam.takes(2) and not seam.takes(2, softcap=30) and seam.takes(2)
+    assert not seam.takes(3, softcap=30)
+    assert attention_choice.in_graphs == {1: True, 2: False, 3: False}

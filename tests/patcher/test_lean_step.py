@@ -209,6 +209,7 @@ def test_stocks_tables_are_built_when_it_takes_a_step_and_only_then(make_host):
 
 def test_the_switch_turns_all_of_it_off(env):
     ours = {"lean step", "late tables", "larger graphs", "quiet allocation", "merged streams"}
+    ours |= {"repeated steps"}
     env.cli("apply")
     assert ours <= env.status()["replaced"].keys()
     assert env.status(GDN_DECODE_LEAN_STEP="0")["not_replaced"].keys() == ours

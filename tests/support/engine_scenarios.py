@@ -14,7 +14,17 @@ import vllm
 import gdn_decode
 import gdn_patch
 from benchmarks import baselines
-from gdn_patch.server.vllm import boundaries, drafts, folds, layer, lean, step, switching, trackers
+from gdn_patch.server.vllm import (
+    boundaries,
+    drafts,
+    folds,
+    layer,
+    lean,
+    repeats,
+    step,
+    switching,
+    trackers,
+)
 
 VOCABULARY = 256
 
@@ -225,6 +235,16 @@ def across_blocks(driver):
             driver.add(driver.prompt(driver.block - short), 80, frequency_penalty=short % 2)
             driver.run()
     return sum(found)
+
+
+def steady_decoding(driver):
+    """Across the ends of blocks. Gives the number of steps that reused the last one's tables."""
+    with mock.patch.object(repeats, "copy", wraps=repeats.copy) as spy:
+        for batch in (1, 3, 12):
+            for short in range(batch):
+                driver.add(driver.prompt(driver.block - 9 - 5 * short), 70 + short % 3 * 20)
+            driver.run()
+    return spy.copy.call_count
 
 
 def prompts_among_decodes(driver):

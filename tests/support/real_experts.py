@@ -120,6 +120,10 @@ def errors():
             backend, runner.moe_config, routed.w13_weight.data, routed.w2_weight.data
         )
         found[name] = error(call(runner, config, x["x"]), x)
+    with importlib.import_module("vllm.forward_context").set_forward_context(None, config):
+        whole = runner(x["x"], x["x"])  # vLLM's operator, which would not run on a CPU, is left out
+    exact = reference.moe_decode(**x, out=torch.empty_like(whole, dtype=torch.float64))
+    found["summed"] = ((whole - exact).norm() / exact.norm()).item()
     mask = torch.tensor([False, True, True])
     padded = call(runner, config, x["x"], is_padding=mask)
     found["padding"] = error(padded, x | {"is_padding": mask})

@@ -30,6 +30,7 @@ SEAMS = (
     Seam(vllm.REPORT, "layer", building.attach),
     Seam(vllm.ATTENTION, "layer", building.attach),
     Seam(vllm.MOE, "layer", building.attach),
+    Seam(vllm.REPEATED_STEPS, "layer", building.attach),
     Seam(vllm.LEAN_STEP, "layer", lean.attach),
     Seam(vllm.LATE_TABLES, "layer", tables.attach),
     Seam(vllm.PACKED_DECODE, "layer", prefetch.attach),

@@ -12,7 +12,7 @@ from ..rebind import Function
 from ..routing import Arguments, kernels
 from ..seam import Loaded
 from . import attention_choice
-from .attention_choice import Choice, Site, made, takers
+from .attention_choice import Choice, Site, in_graphs, made, takers
 from .served import gdn_layers
 
 _schedules = kernels.attention.schedules
@@ -71,6 +71,11 @@ def _run(**call: Any) -> None:
     )
 
 
+def _is_captured(call: Arguments) -> bool:
+    lengths = call.get("seqused_k")
+    return lengths is not None and lengths.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _routed(name: str, stock: Function) -> Function:
     warmed: set[object] = set()
 
@@ -99,20 +104,27 @@ def _routed(name: str, stock: Function) -> Function:
         # Both write nothing but `out`. So each runs in the warm-up, and not first for a request.
         if (site, variant) not in warmed:
             warmed.add((site, variant))
-            is_captured = q.is_cuda and torch.cuda.is_current_stream_capturing()
-            if len(takers(choice)) == 2 and not is_captured:
+            if len(takers(choice)) == 2 and not _is_captured(call):
                 (stock if is_ours else _run)(**call)
         if not is_ours:
             return NotImplemented
         _run(**call)
+        if _is_captured(call):
+            in_graphs.setdefault(len(call["seqused_k"]), True)
         return call["out"] if name == vllm.FLASH else None
 
-    return or_stock(vllm.VLLM, vllm.ATTENTION, choose, stock)
+    def hosts(*positional: Any, **call: Any) -> Any:
+        if not torch.compiler.is_compiling() and _is_captured(call):
+            in_graphs[len(call["seqused_k"])] = False
+        return stock(*positional, **call)
+
+    return or_stock(vllm.VLLM, vllm.ATTENTION, choose, hosts)
 
 
 def attach_to(name: str) -> Callable[[Loaded], None]:
     def attach(backend: Loaded) -> None:
         made.clear()
+        in_graphs.clear()
         if name in backend.namespace:  # FlashAttention is not built for every platform
             rebind.here(backend.namespace, name, lambda stock: _routed(name, stock))
 

@@ -24,6 +24,7 @@ class Site(NamedTuple):
 Choice = dict["kernels.attention.schedules.AttentionVariant", "kernels.tuning.Ranges[bool]"]
 
 made: dict[Site, Choice] = {}  # for the sites that were called
+in_graphs: dict[int, bool] = {}  # by requests: whether ours took every call that was captured
 
 
 def choose(site: Site, gpu: Gpu, is_served: bool) -> Choice:

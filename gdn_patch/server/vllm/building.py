@@ -3,7 +3,7 @@
 from ...hosts import vllm
 from ..rebind import Function
 from ..seam import Loaded
-from . import report, served, switching
+from . import repeats, report, served, switching
 from .layer import replace_method
 
 LOADED = "__gdn_decode_loaded__"  # in the layer's module, for forecast.py
@@ -15,6 +15,8 @@ def attach(layer: Loaded) -> None:
             init = switching.layer_init(layer, init)
         if vllm.ATTENTION.name in layer.accepted or vllm.MOE.name in layer.accepted:
             init = served.layer_init(init)
+        if vllm.REPEATED_STEPS.name in layer.accepted:
+            init = repeats.layer_init(layer, init)
         if vllm.REPORT.name in layer.accepted:
             init = report.layer_init(layer, init)
         return init

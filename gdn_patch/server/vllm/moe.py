@@ -24,6 +24,15 @@ def _bypassed(runner: Any) -> dict[str, Any]:
     return found | methods(routed, "forward_modular") | methods(routed.quant_method, "apply")
 
 
+def _past_the_operator(runner: Any, choose: Function) -> Function:
+    """vLLM's torch operator must return the two parts, and adding them would be another launch."""
+    operator = runner._forward_entry
+    summed = or_stock(
+        vllm.VLLM, vllm.MOE, lambda *given: choose(runner, *given[:3], apart=False), operator
+    )
+    return lambda *given: (operator if torch.compiler.is_compiling() else summed)(*given)
+
+
 def _routed(loaded: Loaded, stock: Function) -> Function:
     def padding(tokens: int) -> Tensor | None:
         """vLLM keeps its mask up to date only where its own routers read it."""
@@ -32,9 +41,9 @@ def _routed(loaded: Loaded, stock: Function) -> Function:
         mask = loaded.namespace["get_forward_context"]().is_padding
         return mask[:tokens] if mask is not None and len(mask) >= tokens else None
 
-    def run(layer: moe_layer.Layer, x: Tensor, logits: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        """This rank's sums. The caller adds the two, and then the ranks."""
-        shared_out = x.new_empty(x.shape) if "shared" in layer.weights else None
+    def run(layer: moe_layer.Layer, x: Tensor, logits: Tensor, apart: bool) -> Any:
+        """This rank's sum, or its shared and its routed part. The caller adds up the ranks."""
+        shared_out = x.new_empty(x.shape) if apart and "shared" in layer.weights else None
         out = kernels.moe_decode(
             x,
             **layer.weights,
@@ -55,7 +64,10 @@ def _routed(loaded: Loaded, stock: Function) -> Function:
             say_once(
                 vllm.VLLM, f"takes small batches of {layer.site.shape} from {layer.site.rival}"
             )
-            run(layer, x[:1], logits[:1])  # so that it is compiled in the warm-up
+            for apart in (True, False):  # so that both are compiled in the warm-up
+                run(layer, x[:1], logits[:1], apart)
+            if runner.routed_scaling_factor == 1:
+                runner._forward_entry = _past_the_operator(runner, choose)
         return Decision(batches, layer.site)
 
     def choose(
@@ -64,6 +76,8 @@ def _routed(loaded: Loaded, stock: Function) -> Function:
         router_logits: Tensor,
         shared_experts_input: Tensor | None,
         input_ids: Tensor | None = None,
+        *,
+        apart: bool = True,
     ) -> Any:
         x, state = hidden_states, vars(runner)
         if torch.compiler.is_compiling() or not len(x):
@@ -76,7 +90,7 @@ def _routed(loaded: Loaded, stock: Function) -> Function:
                 return NotImplemented
             if shared_experts_input is not None and not shared_experts_input.is_set_to(x):
                 return NotImplemented
-            return run(moe_layer.read(runner), x, router_logits)
+            return run(moe_layer.read(runner), x, router_logits, apart)
         except moe_layer.UnreadableError as why:
             state[DECISION] = NEVER._replace(why_not=str(why))
             return NotImplemented

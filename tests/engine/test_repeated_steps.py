@@ -1,0 +1,53 @@
+"""An engine that reuses its steps' tables gives the very bits of one that builds them anew."""
+
+import pytest
+
+from support import engines
+from support.engines import REPLAY, UNCACHED
+
+pytestmark = engines.MARKS
+
+SCENARIOS = ["steady_decoding", "arrivals", "hits_on_a_snapshot", "preemption", "streaming_input"]
+ANEW = "repeats._why_not = lambda *_: 'it is the control'"
+PAST_BLOCKS = """
+begin = repeats._Steps.begin
+def spoilt(steps, state, output):
+    begin(steps, state, output)
+    steps.repeats = bool(steps.rows and steps.kept) and steps.rows[0] == steps.kept[0]
+repeats._Steps.begin = spoilt
+"""
+ENGINES = {
+    "our attention, deferred": (REPLAY, {"GDN_DECODE_ATTENTION": "1"}),
+    "the host's attention, uncached": (UNCACHED, {"GDN_DECODE_ATTENTION": "0"}),
+}
+FIRST = next(iter(ENGINES))
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    model, jobs = engines.make_model(tmp_path_factory.mktemp("model")), {}
+    for name, (options, variables) in ENGINES.items():
+        jobs[name] = engines.Job(model, options, variables, SCENARIOS)
+        jobs[f"{name}, anew"] = jobs[name]._replace(setup=ANEW)
+    jobs["spoilt"] = jobs[FIRST]._replace(setup=PAST_BLOCKS, scenarios=SCENARIOS[:1])
+    return engines.Reports(jobs, tmp_path_factory.mktemp("engines"))
+
+
+def answers(reports, name, scenario):
+    return reports(name)["scenarios"][scenario]["requests"]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("name", ENGINES)
+def test_tokens_and_their_probabilities_are_the_same(reports, name, scenario):
+    assert answers(reports, name, scenario) == answers(reports, f"{name}, anew", scenario)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_most_steps_of_steady_decoding_are_repeats(reports, name):
+    ours, anew = (reports(n)["scenarios"][SCENARIOS[0]]["count"] for n in (name, f"{name}, anew"))
+    assert ours > 200 and not anew  # of about 290
+
+
+def test_that_comparison_notices_tables_that_outlive_their_block(reports):
+    assert answers(reports, "spoilt", SCENARIOS[0]) != answers(reports, FIRST, SCENARIOS[0])
