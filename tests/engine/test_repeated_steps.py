@@ -9,13 +9,7 @@ pytestmark = engines.MARKS
 
 SCENARIOS = ["steady_decoding", "arrivals", "hits_on_a_snapshot", "preemption", "streaming_input"]
 ANEW = "repeats._why_not = lambda *_: 'it is the control'"
-PAST_BLOCKS = """
-begin = repeats._Steps.begin
-def spoilt(steps, state, output):
-    begin(steps, state, output)
-    steps.repeats = bool(steps.rows and steps.kept) and steps.rows[0] == steps.kept[0]
-repeats._Steps.begin = spoilt
-"""
+STALE = "repeats._OF_THE_RUNNER['prepare_attn'] = repeats._renewed_by(lambda _, last, *__: last)"
 ENGINES = {
     "our attention, deferred": (REPLAY, {"GDN_DECODE_ATTENTION": "1"}),
     "the host's attention, uncached": (UNCACHED, {"GDN_DECODE_ATTENTION": "0"}),
@@ -29,7 +23,7 @@ def reports(tmp_path_factory):
     for name, (options, variables) in ENGINES.items():
         jobs[name] = engines.Job(model, options, variables, SCENARIOS)
         jobs[f"{name}, anew"] = jobs[name]._replace(setup=ANEW)
-    jobs["spoilt"] = jobs[FIRST]._replace(setup=PAST_BLOCKS, scenarios=SCENARIOS[:1])
+    jobs["spoilt"] = jobs[FIRST]._replace(setup=STALE, scenarios=SCENARIOS[:1])
     return engines.Reports(jobs, tmp_path_factory.mktemp("engines"))
 
 
@@ -49,5 +43,5 @@ def test_most_steps_of_steady_decoding_are_repeats(reports, name):
     assert ours > 200 and not anew  # of about 290
 
 
-def test_that_comparison_notices_tables_that_outlive_their_block(reports):
+def test_that_comparison_notices_a_table_that_should_have_moved_on(reports):
     assert answers(reports, "spoilt", SCENARIOS[0]) != answers(reports, FIRST, SCENARIOS[0])
