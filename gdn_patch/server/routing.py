@@ -38,6 +38,11 @@ def wants_invariance(host: Host) -> bool:
     return settings.is_on(os.environ, host.invariance_switch)
 
 
+def in_capture(tensor: torch.Tensor) -> bool:
+    """Whether a launch on it would go into a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 @functools.cache
 def ours_runs(
     host: Host,

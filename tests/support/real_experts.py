@@ -96,12 +96,16 @@ def arguments(layer, batch=2):
     return inputs.weights() | {"x": inputs.tokens(batch)["x"]}
 
 
+def relative_error(found, exact):
+    return ((found - exact).norm() / exact.norm()).item()
+
+
 def error(found, x):
     """Of the shared and the routed part, apart."""
     shared, routed = torch.empty(2, *x["x"].shape, dtype=torch.float64)
     reference.moe_decode(**x, out=routed, shared_out=shared)
     pairs = zip(found, (shared, routed), strict=True) if x["shared"] else [(found, routed)]
-    return max(((got - exact).norm() / exact.norm()).item() for got, exact in pairs)
+    return max(relative_error(*pair) for pair in pairs)
 
 
 def errors():
@@ -123,7 +127,7 @@ def errors():
     with importlib.import_module("vllm.forward_context").set_forward_context(None, config):
         whole = runner(x["x"], x["x"])  # vLLM's operator, which would not run on a CPU, is left out
     exact = reference.moe_decode(**x, out=torch.empty_like(whole, dtype=torch.float64))
-    found["summed"] = ((whole - exact).norm() / exact.norm()).item()
+    found["summed"] = relative_error(whole, exact)
     mask = torch.tensor([False, True, True])
     padded = call(runner, config, x["x"], is_padding=mask)
     found["padding"] = error(padded, x | {"is_padding": mask})

@@ -9,7 +9,7 @@ from ...hosts import vllm
 from .. import plugins, rebind
 from ..fallback import or_stock, say_once
 from ..rebind import Function
-from ..routing import Arguments, kernels
+from ..routing import Arguments, in_capture, kernels
 from ..seam import Loaded
 from . import attention_choice
 from .attention_choice import Choice, Site, in_graphs, made, takers
@@ -73,7 +73,7 @@ def _run(**call: Any) -> None:
 
 def _is_captured(call: Arguments) -> bool:
     lengths = call.get("seqused_k")
-    return lengths is not None and lengths.is_cuda and torch.cuda.is_current_stream_capturing()
+    return lengths is not None and in_capture(lengths)
 
 
 def _routed(name: str, stock: Function) -> Function:

@@ -19,7 +19,7 @@ from .. import plugins, rebind
 from ..fallback import or_stock, say_once
 from ..packed import shape_of
 from ..rebind import Function
-from ..routing import Arguments, Gpu, kernels, ours_runs, wants_invariance
+from ..routing import Arguments, Gpu, in_capture, kernels, ours_runs, wants_invariance
 from ..seam import Loaded
 from . import graphs, tables
 from .layer import (
@@ -169,7 +169,7 @@ class _Core:
     def _prompts(self, layer: Any, metadata: Any, batch: tuple[Tensor, ...]) -> Arguments | None:
         """The layer's arguments, if ours took the step."""
         plan = vars(layer).get(_PLAN)
-        if plan is None and not (batch[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        if plan is None and not in_capture(batch[0]):
             vars(layer)[_PLAN] = "vLLM's arguments are not supported"  # if the next line raises
             vars(layer)[_PLAN] = plan = self._make_plan(layer, batch)
             if isinstance(plan, str):

@@ -13,7 +13,7 @@ from .. import plugins
 from ..fallback import or_stock, say_once
 from ..packed import shape_of
 from ..rebind import Function
-from ..routing import Gpu, kernels, ours_runs, wants_invariance
+from ..routing import Gpu, in_capture, kernels, ours_runs, wants_invariance
 from ..seam import Loaded
 from . import norm
 from .layer import core_arguments, replace_method, shape_of_layer
@@ -118,7 +118,7 @@ def fused(namespace: dict[str, Any], row: Row, may_norm: bool, stock: Function) 
             attn_metadata.non_spec_state_indices_tensor,
         )
         plan = vars(self).get(_PLAN)
-        if plan is None and not (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if plan is None and not in_capture(indices):
             # This first call goes on to the separate kernels, so that they are compiled too.
             arguments = core_arguments(self, namespace, row, virtual_engine)
             vars(self)[_PLAN] = made = _make_plan(self, row, may_norm, arguments, batch, indices)
