@@ -2,7 +2,7 @@
 
 from .errors import PatchError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["PatchError", "patch", "unpatch"]
 
 # A patched server has both packages inside one private package, apart from any pip install.

@@ -1,37 +1,24 @@
-"""Prints all that a program could use of the gdn-decode on its path, as JSON."""
+"""Prints what the docs show of the gdn-decode on its path, as JSON."""
 
-import ast
-import enum
-import importlib
 import inspect
 import json
-from pathlib import Path
+import operator
 
 import typer
 
+import gdn_decode
+import gdn_patch
 from gdn_patch.cli import app
 
-KERNEL_MODULES = "reference layers decoder packed step tokens replay recurrent layout tuning"
-MODULES = [
-    *("gdn_decode", *(f"gdn_decode.{name}" for name in KERNEL_MODULES.split())),
-    *("gdn_patch", "gdn_patch.cli", "gdn_patch.errors", "gdn_patch.__main__"),
+# Beside both packages' `__all__`, and the reference of each function there
+IN_DOCSTRINGS = [
+    *(f"{operation}.new_workspace" for operation in ("prefill", "attention", "moe")),
+    *("deferred.entries_of", "layers.fused_recurrent_gated_delta_rule.forward", "RingFolder.fold"),
+    *(f"ReplayDecoder.{method}" for method in ("step", "verify", "accept", "flush")),
 ]
 
 
-def own_names(module):
-    """Those that it exports or defines, not those that it only imports."""
-    yield from getattr(module, "__all__", ())
-    for statement in ast.parse(Path(module.__file__).read_bytes()).body:
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            yield statement.name
-        elif isinstance(statement, ast.Assign | ast.AnnAssign):
-            names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
-            yield from (name.id for name in names if isinstance(name.ctx, ast.Store))
-
-
 def parameters(value):
-    if isinstance(value, enum.EnumMeta):
-        return [member.value for member in value]
     if hasattr(value, "_fields"):
         return list(value._fields)
     if inspect.isclass(value):
@@ -45,17 +32,12 @@ def parameters(value):
     ]
 
 
-def surface():
-    found = {}
-    for module in map(importlib.import_module, MODULES):
-        own = set(own_names(module))
-        for name, value in vars(module).items():
-            if not name.startswith("_"):
-                found[f"{module.__name__}.{name}"] = {
-                    "own": name in own,
-                    "takes": parameters(value),
-                }
-    return found
+def documented_names():
+    references = [f"reference.{n}" for n in gdn_decode.__all__ if n in vars(gdn_decode.reference)]
+    kernels = [*gdn_decode.__all__, *references, *IN_DOCSTRINGS]
+    found = {name: operator.attrgetter(name)(gdn_decode) for name in kernels}
+    found |= {name: getattr(gdn_patch, name) for name in gdn_patch.__all__}
+    return {name: parameters(value) for name, value in found.items()}
 
 
 def command_line():
@@ -68,4 +50,4 @@ def command_line():
 
 
 if __name__ == "__main__":
-    print(json.dumps({"names": surface(), "command line": command_line()}))
+    print(json.dumps({"names": documented_names(), "command line": command_line()}))

@@ -96,7 +96,7 @@ DAMAGE = {
     "binary": bytes(range(256)),
     "a list": b"[1]",
     "deep": b"[" * 100_000,
-    "newer": FORMAT_1.replace(b'"format": 1', b'"format": 2'),
+    "newer": FORMAT_1.replace(b'"format": 1', b'"format": 3'),
     "no such tile": FORMAT_1.replace(b'"rows": 32', b'"rows": 24'),
     "too few rows": FORMAT_1.replace(b'"rows": 32', b'"rows": 8'),
     "a data race": FORMAT_1.replace(b'"spare": 2', b'"prefetch": true, "dependent_launch": true'),
@@ -160,19 +160,20 @@ def test_what_a_later_release_stored_is_skipped_and_kept(path, caplog):
     later = json.loads(FORMAT_1) | {"notes": {"by": "a later release"}}
     later["entries"].append({"kernel": "sampling", "ladder": "of another form"})
     later["more_entries"] = [{"kernel": "logits", "top_k": 8}]
+    unknown = [later["entries"][-1], *later["more_entries"]]
     path.write_text(json.dumps(later))
     assert tuning.users() == tuning.decode(FORMAT_1) and not caplog.messages
     store.save(table("A100", SIZES))
     saved = json.loads(path.read_bytes())
-    assert later["entries"][-1] in saved.pop("entries") and len(later.pop("entries")) == 2
-    assert saved == later
+    assert saved.pop("entries")[:2] == unknown
+    assert saved == {"format": 2, "notes": later["notes"]}
 
 
 def test_an_operation_has_a_key_and_a_schedule_of_its_own(path):
     variant, chosen = example_op.SCALE, always(example_op.Schedule(512))
     store.save(table(RTX.name, SIZES) | {variant.key(64, RTX): Entry(chosen, {})})
     assert variant.schedules(64, RTX) == chosen != variant.schedules(128, RTX)
-    (entry,) = json.loads(path.read_bytes())["more_entries"]
+    (entry,) = (e for e in json.loads(path.read_bytes())["entries"] if e["kernel"] == variant.name)
     assert (entry["width"], entry["ladder"]) == (64, [[None, {"block": 512}]])
 
 

@@ -1,6 +1,6 @@
 """Triton kernels for serving Gated DeltaNet."""
 
-from . import _namespace, aliases, layers, reference  # noqa: F401 (`_namespace` comes first)
+from . import _namespace, layers, reference  # noqa: F401 (`_namespace` comes first)
 from .attention import paged_attention
 from .decoder import ReplayDecoder
 from .deferred import deferred_step

@@ -14,5 +14,5 @@ from .prefill.reference import prefill_step
 from .recurrent.reference import fused_recurrent_gated_delta_rule
 from .replay.reference import fused_recurrent_gated_delta_rule_replayssm
 from .step.reference import decode_step
-from .tokens.reference import as_pool, fused_sigmoid_gating_delta_rule_update
+from .tokens.reference import fused_sigmoid_gating_delta_rule_update
 from .verify.reference import verify_tokens

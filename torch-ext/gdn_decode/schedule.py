@@ -76,7 +76,6 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
     _: KW_ONLY
     same_bits_as: "Variant[ShapeT, ScheduleT] | None" = None
     replaces_untuned: bool = False  # takes the host's place even where nobody compared the two
-    section: str = tuning.SECOND_SECTION
 
     def __post_init__(self) -> None:
         tuning.VARIANTS[self.name] = self

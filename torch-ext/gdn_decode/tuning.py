@@ -17,12 +17,9 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 if TYPE_CHECKING:
     from .schedule import Variant
 
-FORMAT = 1
+FORMAT = 2
 VARIABLE = "GDN_DECODE_TUNING"
 _LARGEST = 64 << 20
-
-# Release 0.1.0 drops a whole table for one unknown kernel in the first; it ignores the second.
-FIRST_SECTION, SECOND_SECTION = "entries", "more_entries"
 
 VARIANTS: dict[str, "Variant[Any, Any]"] = {}  # by name; each adds itself
 
@@ -139,12 +136,10 @@ def decode(content: bytes) -> Table:
         stored = json.loads(content)
         if (number := stored.pop("format")) > FORMAT:
             raise NewerFormatError(f"a newer gdn-decode wrote it, in format {number}")
-        stored.setdefault(SECOND_SECTION, [])
-        for section in (FIRST_SECTION, SECOND_SECTION):
-            entries = stored[section]
-            _require(all(type(entry["kernel"]) is str for entry in entries), "a kernel has no name")
-            table.update(_read_entry(entry) for entry in entries if entry["kernel"] in VARIANTS)
-            stored[section] = [entry for entry in entries if entry["kernel"] not in VARIANTS]
+        entries = [*stored["entries"], *stored.pop("more_entries", ())]  # format 1 has two lists
+        _require(all(type(entry["kernel"]) is str for entry in entries), "a kernel has no name")
+        table.update(_read_entry(entry) for entry in entries if entry["kernel"] in VARIANTS)
+        stored["entries"] = [entry for entry in entries if entry["kernel"] not in VARIANTS]
         for key in table:
             group = (table[key._replace(kernel=v.name)] for v in VARIANTS[key.kernel].group)
             families = {schedule.family for entry in group for schedule in entry.ladder.values}
@@ -175,13 +170,10 @@ def _stored_entry(key: AnyKey, entry: Entry) -> dict[str, Any]:
 def encode(table: Mapping[Any, Entry]) -> bytes:
     """One entry a line."""
     others = dict(table.unknown) if isinstance(table, Table) else {}
-    sections = {name: list(others.pop(name, [])) for name in (FIRST_SECTION, SECOND_SECTION)}
-    for key in sorted(table, key=lambda key: (key._fields, key)):
-        sections[VARIANTS[key.kernel].section].append(_stored_entry(key, table[key]))
-    parts = [f'"format": {FORMAT}']
-    for name, entries in sections.items():
-        if entries or name == FIRST_SECTION:
-            parts.append(f'"{name}": [\n' + ",\n".join(map(json.dumps, entries)) + "\n]")
+    keys = sorted(table, key=lambda key: (key._fields, key))
+    entries = [*others.pop("entries", ()), *(_stored_entry(key, table[key]) for key in keys)]
+    lines = ",\n".join(map(json.dumps, entries))
+    parts = [f'"format": {FORMAT}', f'"entries": [\n{lines}\n]']
     parts += [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in others.items()]
     return f"{{{', '.join(parts)}}}\n".encode()
 

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from gdn_decode import packed, replay
+from gdn_decode.delta_rule.layout import HALF_READS_NEEDS
 from gdn_decode.delta_rule.reference import split_halves
 from gdn_decode.delta_rule.schedule import Schedule
 from gdn_decode.launch import INTERPRETED
@@ -31,7 +32,7 @@ _ours = replay.fused_recurrent_gated_delta_rule_replayssm
 
 
 def allows_half_reads(layer: Layer) -> bool:
-    return (layer.dtype, layer.state_dtype, layer.K) == replay.HALF_READS_NEEDS
+    return (layer.dtype, layer.state_dtype, layer.K) == HALF_READS_NEEDS
 
 
 def _ring_dtype(layer: Layer) -> torch.dtype:

@@ -13,7 +13,7 @@ UNASKED = Verdict("off", "they round more", f"on: {settings.HALF_READS}=1")
 
 def _fit(layer: Any) -> bool:
     found = layer.model_config.dtype, layer.get_state_dtype()[1], layer.head_k_dim
-    return found == kernels.replay.HALF_READS_NEEDS
+    return found == kernels.delta_rule.layout.HALF_READS_NEEDS
 
 
 def run_if_deferring(layer: Any, loaded: Loaded) -> bool:

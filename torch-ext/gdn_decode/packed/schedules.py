@@ -4,7 +4,7 @@ import math
 
 from ..delta_rule.schedule import HOST_TILE, WHOLE_HEAD, DeltaRuleVariant, Schedule, Shape
 from ..schedule import Gpu
-from ..tuning import FIRST_SECTION, Ranges, always
+from ..tuning import Ranges, always
 
 # Not measured by us: the published best for the GB10, one program per head.
 _GB10 = Schedule(rows=32, tiles=4, warps=4)
@@ -20,12 +20,11 @@ def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     return always(WHOLE_HEAD if gpu.interpreted else HOST_TILE)
 
 
-PLAIN = DeltaRuleVariant("packed", _rule_of_thumb, replaces_untuned=True, section=FIRST_SECTION)
+PLAIN = DeltaRuleVariant("packed", _rule_of_thumb, replaces_untuned=True)
 PREFETCH = DeltaRuleVariant(
     "packed, prefetch",
     _rule_of_thumb,
     same_bits_as=PLAIN,
     replaces_untuned=True,
-    section=FIRST_SECTION,
     may_prefetch=True,
 )

@@ -2,7 +2,7 @@
 
 from ..delta_rule.schedule import WHOLE_HEAD, DeltaRuleVariant, Key, Schedule, Shape
 from ..schedule import Gpu
-from ..tuning import FIRST_SECTION, Ranges, always
+from ..tuning import Ranges, always
 
 
 class _AnyKeyHeads(DeltaRuleVariant):
@@ -15,4 +15,4 @@ def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     return always(WHOLE_HEAD if gpu.interpreted else Schedule(32, 1, 4, lanes=8))
 
 
-RECURRENT = _AnyKeyHeads("recurrent", _rule_of_thumb, section=FIRST_SECTION)
+RECURRENT = _AnyKeyHeads("recurrent", _rule_of_thumb)

@@ -7,10 +7,13 @@ import triton
 from torch import Tensor
 
 from .. import layout
-from ..delta_rule.layout import HALF_READS_NEEDS as HALF_READS_NEEDS
-from ..delta_rule.layout import MAX_RING_LENGTH as MAX_RING_LENGTH
-from ..delta_rule.layout import check_half_reads as check_half_reads
-from ..delta_rule.layout import check_packed_row, check_rings, check_state
+from ..delta_rule.layout import (
+    MAX_RING_LENGTH,
+    check_half_reads,
+    check_packed_row,
+    check_rings,
+    check_state,
+)
 from ..delta_rule.schedule import Schedule, chunk_width
 from ..launch import Launch, Launcher, Plan, plan_from
 from ..schedule import Gpu, padded

@@ -4,7 +4,7 @@ from functools import partial
 
 from ..delta_rule.schedule import DeltaRuleVariant, Schedule, Shape
 from ..schedule import SMALLEST_DOT, Gpu
-from ..tuning import FIRST_SECTION, Ranges, always
+from ..tuning import Ranges, always
 
 _INTERPRETED = Schedule(64, 2, 64, lanes=32, spare=2)
 
@@ -15,6 +15,6 @@ def _rule_of_thumb(tiles: int, shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     return always(_INTERPRETED if gpu.interpreted else Schedule(32, tiles, 4, lanes=8))
 
 
-_variant = partial(DeltaRuleVariant, section=FIRST_SECTION, fewest_rows=SMALLEST_DOT)
+_variant = partial(DeltaRuleVariant, fewest_rows=SMALLEST_DOT)
 FULL_READS = _variant("replay", partial(_rule_of_thumb, 1))
 HALF_READS = _variant("replay, half reads", partial(_rule_of_thumb, 4))

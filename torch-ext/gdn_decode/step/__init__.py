@@ -7,8 +7,6 @@ import triton
 from torch import Tensor
 
 from .. import layout
-from ..delta_rule.layout import CONV_WIDTHS as CONV_WIDTHS
-from ..delta_rule.layout import GATES as GATES
 from ..delta_rule.layout import check_conv, check_norm, check_packed_row, check_state
 from ..delta_rule.schedule import Schedule, chunk_width
 from ..launch import Launch, Launcher, Plan, plan_from

@@ -2,7 +2,7 @@
 
 from ..delta_rule.schedule import DeltaRuleVariant, Schedule, Shape
 from ..schedule import Gpu, power_of_2
-from ..tuning import FIRST_SECTION, Ranges, always
+from ..tuning import Ranges, always
 
 MOST_FUSED_ROWS = 16  # beyond, saving two launches no longer counts
 
@@ -19,8 +19,8 @@ def _without_norm(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     return always(_INTERPRETED if gpu.interpreted else Schedule(32, 1, 4, lanes=8))
 
 
-WITH_NORM = DeltaRuleVariant("step, norm", _with_norm, section=FIRST_SECTION)
-WITHOUT_NORM = DeltaRuleVariant("step", _without_norm, section=FIRST_SECTION)
+WITH_NORM = DeltaRuleVariant("step, norm", _with_norm)
+WITHOUT_NORM = DeltaRuleVariant("step", _without_norm)
 
 
 def most_fused_rows(ours_runs: Ranges[bool], HV: int) -> int:
