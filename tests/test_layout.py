@@ -50,8 +50,8 @@ def test_shared_code_imports_no_operation():
     parts = {
         part for path, root in paths.items() for n in imported(path, root) for part in n.split(".")
     }
-    assert not parts & {"delta_rule", *ops.NAMES}
+    assert not parts & {"delta_rule", "rings", *ops.NAMES}
 
 
 def test_every_operation_has_its_record():
-    assert {path.parent.name for path in KERNELS.glob("*/schedules.py")} == set(ops.NAMES)
+    assert {path.parent.name for path in KERNELS.rglob("schedules.py")} == set(ops.NAMES)

@@ -16,18 +16,17 @@ _TUNE = "run `tune MODEL` with the server's Python"
 
 def _tuning() -> Any:
     """`gdn_decode.tuning` with every operation's variants, past the `__init__`s that need torch."""
-    root, package = private.kernels_folder(), "_gdn_decode_tables"
+    root = private.kernels_folder()
 
-    def add_bare_package(name: str, folder: Path) -> None:
+    def name_of(path: Path) -> str:
+        return ".".join(["_gdn_decode_tables", *path.relative_to(root).parts])
+
+    for folder in (init.parent for init in root.rglob("__init__.py")):
+        name = name_of(folder)
         sys.modules.setdefault(name, ModuleType(name)).__path__ = [str(folder)]
-
-    add_bare_package(package, root)
-    operations = [schedules.parent for schedules in root.glob("*/schedules.py")]
-    for folder in operations:
-        add_bare_package(f"{package}.{folder.name}", folder)
-    for folder in operations:
-        importlib.import_module(f"{package}.{folder.name}.schedules")
-    return importlib.import_module(f"{package}.tuning")
+    for schedules in root.rglob("schedules.py"):
+        importlib.import_module(name_of(schedules.with_suffix("")))
+    return importlib.import_module(name_of(root / "tuning"))
 
 
 def gpus() -> list[str]:

@@ -17,6 +17,7 @@ from .rebind import Function
 
 if TYPE_CHECKING:
     import gdn_decode as kernels
+    import gdn_decode.delta_rule.schedule
     from gdn_decode.schedule import Gpu as Gpu
 else:
     kernels = importlib.import_module(KERNELS_PACKAGE)

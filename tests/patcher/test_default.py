@@ -12,7 +12,7 @@ import torch
 
 import gdn_decode
 from gdn_decode import tuning
-from gdn_decode.deferred.schedules import FULL_READS
+from gdn_decode.rings.deferred.schedules import FULL_READS
 from gdn_decode.schedule import H100, Gpu
 from gdn_patch import PatchError, board
 from gdn_patch.board import BOARD

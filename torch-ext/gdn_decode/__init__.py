@@ -3,8 +3,6 @@
 from . import _namespace, layers, reference  # noqa: F401 (`_namespace` comes first)
 from .attention import paged_attention
 from .decoder import ReplayDecoder
-from .deferred import deferred_step
-from .fold import RingFolder
 from .layout import UnsupportedError
 from .moe import moe_decode
 from .moe.experts import Experts
@@ -12,9 +10,12 @@ from .packed import fused_recurrent_gated_delta_rule_packed_decode
 from .prefill import prefill_step
 from .recurrent import fused_recurrent_gated_delta_rule
 from .replay import fused_recurrent_gated_delta_rule_replayssm
+from .rings import deferred
+from .rings.deferred import deferred_step
+from .rings.fold import RingFolder
+from .rings.verify import verify_tokens
 from .step import decode_step
 from .tokens import fused_sigmoid_gating_delta_rule_update
-from .verify import verify_tokens
 
 __all__ = [
     "Experts",
@@ -22,6 +23,7 @@ __all__ = [
     "RingFolder",
     "UnsupportedError",
     "decode_step",
+    "deferred",
     "deferred_step",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gated_delta_rule_packed_decode",

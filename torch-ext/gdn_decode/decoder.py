@@ -5,9 +5,10 @@ from torch import Tensor
 
 from . import layout
 from .delta_rule.layout import MAX_RING_LENGTH, check_half_reads, check_state
-from .fold import RingFolder
 from .replay import fused_recurrent_gated_delta_rule_replayssm
-from .verify import MAX_TOKENS, verify_tokens
+from .rings.fold import RingFolder
+from .rings.schedule import MAX_TOKENS
+from .rings.verify import verify_tokens
 
 
 class ReplayDecoder:

@@ -5,14 +5,14 @@ Arithmetic is in fp32, or in float64 when the state is. Inputs are not checked h
 
 # ruff: noqa: F401
 from .attention.reference import paged_attention
-from .deferred.reference import deferred_step
 from .delta_rule.reference import join_halves, split_halves
-from .fold.reference import fold
 from .moe.reference import moe_decode
 from .packed.reference import fused_recurrent_gated_delta_rule_packed_decode
 from .prefill.reference import prefill_step
 from .recurrent.reference import fused_recurrent_gated_delta_rule
 from .replay.reference import fused_recurrent_gated_delta_rule_replayssm
+from .rings.deferred.reference import deferred_step
+from .rings.fold.reference import fold
+from .rings.verify.reference import verify_tokens
 from .step.reference import decode_step
 from .tokens.reference import fused_sigmoid_gating_delta_rule_update
-from .verify.reference import verify_tokens

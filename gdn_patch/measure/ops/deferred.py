@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from gdn_decode import RingFolder, deferred, reference
-from gdn_decode.deferred.schedules import FULL_READS, HALF_READS
 from gdn_decode.launch import INTERPRETED
+from gdn_decode.rings.deferred.schedules import FULL_READS, HALF_READS
+from gdn_decode.rings.schedule import Schedule
 from gdn_decode.schedule import Gpu, Variant
-from gdn_decode.verify.schedules import Schedule
 
 from ..accuracy import FEW_ROWS, Outcome, error_limit, in_float64, worst_head_error
 from ..delta_rule.inputs import Inputs

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gdn_decode import RingFolder, fold, packed, verify
+from gdn_decode import RingFolder, packed
 from gdn_decode.delta_rule.reference import join_halves, split_halves
 from gdn_decode.launch import INTERPRETED, Launcher
+from gdn_decode.rings import fold, verify
+from gdn_decode.rings.schedule import Schedule
+from gdn_decode.rings.verify.schedules import FULL_READS, HALF_READS
 from gdn_decode.schedule import Gpu, Variant
-from gdn_decode.verify.schedules import FULL_READS, HALF_READS, Schedule
 
 from ..accuracy import FEW_ROWS, Outcome, error_limit, in_float64, worst_head_error
 from ..delta_rule.inputs import Inputs

@@ -137,7 +137,7 @@ def by_gpu(layer: Any, gpu: Gpu | None) -> Verdict:
         return Verdict("on", f"{switch} is 1", _TURN_OFF)
     if gpu is None:
         return UNDECIDED
-    operation = kernels.verify if config.num_speculative_tokens else kernels.deferred
+    operation = kernels.rings.verify if config.num_speculative_tokens else kernels.deferred
     if not operation.schedules.FULL_READS.was_timed(shape_of_layer(layer), gpu):
         return Verdict("off", NO_FIGURES, f"on: `tune`, or {switch}=1")
     if config.num_speculative_tokens:

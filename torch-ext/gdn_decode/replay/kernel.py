@@ -1,9 +1,8 @@
-"""The kernel of a decode step with deferred writes. Its entries are plain (delta_rule/rings.py)."""
+"""The kernel of a decode step with deferred writes. Its entries are plain (rings/entries.py)."""
 
 import triton
 import triton.language as tl
 
-from ..delta_rule.halves import load_joined, store_split
 from ..delta_rule.recurrence import (
     delta_and_output,
     delta_update,
@@ -15,8 +14,9 @@ from ..delta_rule.recurrence import (
     store_chunks,
     warp_qk_factors,
 )
-from ..delta_rule.rings import append_key_and_decay, exact_dot, load_decays, load_entries, weights
 from ..overlap import await_previous_kernel
+from ..rings.entries import append_key_and_decay, exact_dot, load_decays, load_entries, weights
+from ..rings.halves import load_joined, store_split
 from .balance import load_plan, take_turn
 
 _WARP = tl.constexpr(32)
@@ -245,7 +245,7 @@ def gdn_decode_replay_kernel(
     d_ring [slots, HV, L, V] k_ring [slots, H, L, K]    g_ring [slots, HV, L]
 
     A program takes ROWS rows of one head, or with BALANCED a share of them (balance.py). With
-    HALF_READS, a slot is split (delta_rule/halves.py) exactly while its rings hold something.
+    HALF_READS, a slot is split (rings/halves.py) exactly while its rings hold something.
     """
     turn, head, first_row = locate(HV, V, ROWS)
     key_head = head // (HV // H)

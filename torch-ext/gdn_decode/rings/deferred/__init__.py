@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 from torch import Tensor
 
-from .. import layout
-from ..delta_rule.layout import (
+from ... import layout
+from ...delta_rule.layout import (
     MAX_RING_LENGTH,
     SCALED_RING_DTYPES,
     check_conv,
@@ -16,12 +16,12 @@ from ..delta_rule.layout import (
     check_rings,
     check_state,
 )
-from ..delta_rule.schedule import Schedule as ConvSchedule
-from ..launch import Launch, Launcher, Plan, plan_from
-from ..layout import UnsupportedError
-from ..schedule import Gpu, padded
-from ..verify import product_arguments
-from ..verify.schedules import Schedule
+from ...delta_rule.schedule import Schedule as ConvSchedule
+from ...launch import Launch, Launcher, Plan, plan_from
+from ...layout import UnsupportedError
+from ...schedule import Gpu, padded
+from ..products import product_arguments
+from ..schedule import Schedule
 from . import reference, schedules
 from .ages import entries_of as entries_of
 from .kernel import gdn_decode_deferred_conv_kernel, gdn_decode_deferred_kernel

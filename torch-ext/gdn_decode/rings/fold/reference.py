@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..delta_rule.reference import arithmetic, join_halves, with_entries
+from ...delta_rule.reference import arithmetic, join_halves, with_entries
 
 
 @torch.no_grad()

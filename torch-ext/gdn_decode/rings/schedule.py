@@ -1,4 +1,4 @@
-"""The verifying kernel's schedule and variants, and its choice for GPUs that nobody tuned."""
+"""The schedule of the kernels that append to rings, and its choice for GPUs that nobody tuned."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 from ..delta_rule.schedule import Key, Shape, key_of
 from ..schedule import Gpu, Variant, launch_options
 from ..tuning import Ranges, always
+
+MAX_TOKENS = 16  # that a row appends in one step
 
 
 class Schedule(NamedTuple):
@@ -26,7 +28,7 @@ class Schedule(NamedTuple):
 
 
 @dataclass(eq=False)
-class VerifyVariant(Variant[Shape, Schedule]):
+class RingVariant(Variant[Shape, Schedule]):
     key_type = Key
     schedule_type = Schedule
     choices: ClassVar[Mapping[str, Container[object]]] = {
@@ -50,7 +52,3 @@ def rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     if gpu.backend == "cuda":
         return always(Schedule(4, 32, 3, dependent_launch=True, registers=168))
     return always(Schedule(4, 256 if gpu.interpreted else 32, 1))
-
-
-FULL_READS = VerifyVariant("verify", rule_of_thumb)
-HALF_READS = VerifyVariant("verify, half reads", rule_of_thumb)

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from ..delta_rule.fold import copy_head, folded, relative
-from ..delta_rule.halves import load_joined
-from ..delta_rule.recurrence import is_live
-from ..delta_rule.rings import load_decays, load_entries, scaled_weights
+from ...delta_rule.recurrence import is_live
+from ..checkpoint import copy_head, folded, relative
+from ..entries import load_decays, load_entries, scaled_weights
+from ..halves import load_joined
 
 GROUP = tl.constexpr(16)  # rows that a program looks through: in most calls all are skipped
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..delta_rule.reference import (
+from ...delta_rule.reference import (
     arithmetic,
     conv_step,
     gated_norm,

@@ -7,13 +7,13 @@ import torch
 import triton
 from torch import Tensor
 
-from .. import layout
-from ..delta_rule.layout import MAX_RING_LENGTH, check_half_reads, check_rings, check_state
-from ..delta_rule.schedule import Schedule
-from ..launch import INTERPRETED, Launch, Launcher, Plan
-from ..layout import INTEGERS, UnsupportedError
-from ..schedule import Gpu, padded
-from ..verify import MAX_TOKENS
+from ... import layout
+from ...delta_rule.layout import MAX_RING_LENGTH, check_half_reads, check_rings, check_state
+from ...delta_rule.schedule import Schedule
+from ...launch import INTERPRETED, Launch, Launcher, Plan
+from ...layout import INTEGERS, UnsupportedError
+from ...schedule import Gpu, padded
+from ..schedule import MAX_TOKENS
 from . import reference
 from .kernel import GROUP, gdn_decode_fold_kernel
 

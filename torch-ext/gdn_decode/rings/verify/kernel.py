@@ -7,17 +7,17 @@ for all columns, from the state before the step. Each token's delta then correct
 import triton
 import triton.language as tl
 
-from ..delta_rule.fold import copy_head
-from ..delta_rule.products import pairs, products
-from ..delta_rule.recurrence import gates, is_live
-from ..delta_rule.rings import (
+from ...delta_rule.recurrence import gates, is_live
+from ...overlap import await_previous_kernel
+from ..checkpoint import copy_head
+from ..entries import (
     FASTEST_DECAY,
     excess,
     place,
     power_of_2,
     scaled_decay,
 )
-from ..overlap import await_previous_kernel
+from ..products import pairs, products
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def gdn_decode_verify_kernel(
     d_ring [slots, HV, R, V]     k_ring [slots, H, R, K]        g_ring [slots, HV, R]
 
     A program takes a whole value head, as an entry's scale and the norm both span one. The
-    entries are scaled (delta_rule/rings.py). New ones never land on one that is being read.
+    entries are scaled (rings/entries.py). New ones never land on one that is being read.
     """
     row = (tl.program_id(0).to(tl.uint32) // HV).to(tl.int64)
     head = (tl.program_id(0).to(tl.uint32) % HV).to(tl.int32)

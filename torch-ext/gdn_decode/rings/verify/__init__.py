@@ -1,11 +1,11 @@
 """Speculation on one checkpoint: a row's tokens, drafts included, with deferred writes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from .. import layout
-from ..delta_rule.layout import (
+from ... import layout
+from ...delta_rule.layout import (
     MAX_RING_LENGTH,
     SCALED_RING_DTYPES,
     check_half_reads,
@@ -14,15 +14,13 @@ from ..delta_rule.layout import (
     check_rings,
     check_state,
 )
-from ..delta_rule.schedule import Shape
-from ..launch import Launch, Launcher, Plan, plan_from
-from ..layout import UnsupportedError
-from ..schedule import Gpu, padded, power_of_2
+from ...launch import Launch, Launcher, Plan, plan_from
+from ...layout import UnsupportedError
+from ...schedule import Gpu, padded, power_of_2
+from ..products import product_arguments
+from ..schedule import MAX_TOKENS, Schedule
 from . import reference, schedules
 from .kernel import gdn_decode_verify_kernel
-from .schedules import Schedule
-
-MAX_TOKENS = 16  # of a row
 
 
 class _Call(NamedTuple):
@@ -58,24 +56,6 @@ def check_window(window: int, most_tokens: int) -> None:
             f"{MAX_TOKENS} tokens but no more than the window, got a window of {window} and room "
             f"for {most_tokens}"
         )
-
-
-def product_arguments(
-    gpu: Gpu, schedule: Schedule, shape: Shape, qkv: Tensor, half_reads: bool
-) -> dict[str, Any]:
-    """Those of a kernel that uses delta_rule/products.py."""
-    K, V = padded(shape.K), padded(shape.V)
-    return dict(
-        HALF_READS=bool(half_reads),
-        PADDED_K=K,
-        PADDED_V=V,
-        CHUNK=min(schedule.columns, K),
-        PLAIN_CHUNK=min(schedule.columns * (2 if half_reads else 1), K),
-        # Larger tiles than a 16-bit Qwen's would not fit in shared memory several times.
-        STAGES=schedule.stages if shape.V * qkv.itemsize <= 256 else 1,
-        PRECISION=gpu.fp32_products,
-        DEPENDENT_LAUNCH=schedule.dependent_launch,
-    )
 
 
 def _plan(gpu: Gpu, call: _Call) -> Plan:

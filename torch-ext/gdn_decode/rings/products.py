@@ -3,12 +3,36 @@
 A token has two columns, for its k and then its q.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from .fold import folded, relative
+from ..delta_rule.schedule import Shape
+from ..schedule import Gpu, padded
+from .checkpoint import folded, relative
+from .entries import load_decays, load_entries, scaled_weights, wide_dot
 from .halves import joined, store_split
-from .rings import load_decays, load_entries, scaled_weights, wide_dot
+from .schedule import Schedule
+
+
+def product_arguments(
+    gpu: Gpu, schedule: Schedule, shape: Shape, qkv: Tensor, half_reads: bool
+) -> dict[str, Any]:
+    """Those of a kernel that calls `products`."""
+    K, V = padded(shape.K), padded(shape.V)
+    return dict(
+        HALF_READS=bool(half_reads),
+        PADDED_K=K,
+        PADDED_V=V,
+        CHUNK=min(schedule.columns, K),
+        PLAIN_CHUNK=min(schedule.columns * (2 if half_reads else 1), K),
+        # Larger tiles than a 16-bit Qwen's would not fit in shared memory several times.
+        STAGES=schedule.stages if shape.V * qkv.itemsize <= 256 else 1,
+        PRECISION=gpu.fp32_products,
+        DEPENDENT_LAUNCH=schedule.dependent_launch,
+    )
 
 
 @triton.jit

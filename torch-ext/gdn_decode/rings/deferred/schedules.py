@@ -1,10 +1,10 @@
-"""The deferred step's variants. Its schedules are of the verifying kernel's kind."""
+"""The deferred step's variants."""
 
-from ..tuning import Ranges
-from ..verify.schedules import VerifyVariant, rule_of_thumb
+from ...tuning import Ranges
+from ..schedule import RingVariant, rule_of_thumb
 
-FULL_READS = VerifyVariant("deferred", rule_of_thumb)
-HALF_READS = VerifyVariant("deferred, half reads", rule_of_thumb)
+FULL_READS = RingVariant("deferred", rule_of_thumb)
+HALF_READS = RingVariant("deferred, half reads", rule_of_thumb)
 
 
 def fewest_deferred_rows(ours_runs: Ranges[bool], HV: int) -> int | None:

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from ..delta_rule.conv import convolve, load_weights, load_window, shift_history
-from ..delta_rule.fold import copy_head
-from ..delta_rule.products import pairs, products
-from ..delta_rule.recurrence import delta_and_output, gates, is_live, locate, scalar_qk_factors
-from ..delta_rule.rings import FASTEST_DECAY, excess, place, power_of_2, scaled_decay
-from ..overlap import await_previous_kernel
+from ...delta_rule.conv import convolve, load_weights, load_window, shift_history
+from ...delta_rule.recurrence import delta_and_output, gates, is_live, locate, scalar_qk_factors
+from ...overlap import await_previous_kernel
+from ..checkpoint import copy_head
+from ..entries import FASTEST_DECAY, excess, place, power_of_2, scaled_decay
+from ..products import pairs, products
 
 
 @triton.jit(do_not_specialize=["indices_ptr", "indices_stride", "first_slot", "slots"])
@@ -130,7 +130,7 @@ def gdn_decode_deferred_kernel(
     d_cache [slots, HV, R, V]    k_cache [slots, H, R, K]             g_cache [slots, HV, R]
 
     A program takes a whole value head, as an entry's scale and the norm both span one. The
-    entries are scaled (delta_rule/rings.py). A new one never lands on one that is being read.
+    entries are scaled (rings/entries.py). A new one never lands on one that is being read.
     """
     D: tl.constexpr = 2 * H * K + HV * V
     token, head, _ = locate(HV, PADDED_V, PADDED_V)

@@ -6,8 +6,8 @@ Source and target may be the same, in either layout (halves.py).
 import triton
 import triton.language as tl
 
+from .entries import exact_dot
 from .halves import store_split
-from .rings import exact_dot
 
 
 @triton.jit
