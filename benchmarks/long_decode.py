@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import gdn_decode
-from gdn_patch.hosts.vllm import REPLAY
+from gdn_patch.hosts.vllm.names import REPLAY
 from gdn_patch.measure import machine
 from gdn_patch.measure.accuracy import in_float64, worst_head_error
 from gdn_patch.measure.delta_rule.inputs import Inputs

@@ -22,7 +22,6 @@ def patch(host: str = "vllm", *, force: bool = False, half_reads: bool = False) 
 
 def unpatch() -> None:
     """Give this process the host's own functions back, whichever way it was patched."""
-    from .server import fallback, rebind
+    from . import startup
 
-    rebind.restore_all()
-    fallback.forget()
+    startup.unpatch()

@@ -82,7 +82,7 @@ def apply(
     mode: Annotated[
         Mode,
         typer.Option(
-            help="file appends a block to up to six modules; plugin changes no file of the host."
+            help="file appends a block to some of the host's modules; plugin changes none."
         ),
     ] = Mode.file,
     host: HostOption = "vllm",
@@ -99,12 +99,20 @@ def apply(
     force: Annotated[
         bool, typer.Option("--force", help="Also replace code that no tested release has.")
     ] = False,
+    require_all: Annotated[
+        bool, typer.Option("--require-all", help="Fail if this release would not get everything.")
+    ] = False,
 ) -> None:
     """Put the kernels into an installed vLLM or SGLang."""
     with _plain_errors():
         environment = locate.servers(host_named(host), python)
         applied = applying.apply(
-            environment, mode.value, force=force, dry_run=dry_run, half_reads=half_reads
+            environment,
+            mode.value,
+            force=force,
+            dry_run=dry_run,
+            half_reads=half_reads,
+            require_all=require_all,
         )
     row = applied.compatibility.row
     applied.notes.extend(inspecting.detours(applied.compatibility.installed, row, os.environ))

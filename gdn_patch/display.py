@@ -10,7 +10,7 @@ from rich.markup import escape
 from rich.progress import Progress, track
 from rich.table import Column, Table
 
-from . import board
+from . import verdicts
 from .install.apply import Applied
 from .install.changes import Remove
 from .install.status import State, Status
@@ -89,7 +89,9 @@ def _replacements(accepted: dict[str, str], refused: dict[str, str]) -> None:
 def applied(result: Applied, mode: str, dry_run: bool) -> None:
     installed = result.compatibility.installed
     verb = "Already patched:" if not result.changes else "Would patch" if dry_run else "Patched"
-    say(f"{verb} {installed} at {installed.package}, in {mode} mode", "bold")
+    if shortfall := result.compatibility.shortfall:
+        say(f"{verb.rstrip(':')} only in part. {shortfall}", "bold yellow")
+    say(f"{verb} {installed} at {installed.package}, in {mode} mode", "" if shortfall else "bold")
     _replacements(result.compatibility.accepted, result.compatibility.refused)
     for note in result.notes:
         say(note, "yellow")
@@ -106,6 +108,9 @@ def applied(result: Applied, mode: str, dry_run: bool) -> None:
 
 def status(found: Status, title: str) -> None:
     headline, colour = _HEADLINES[found.state]
+    if found.shortfall:
+        headline = f"{headline.replace('Patched', 'Patched only in part')}. {found.shortfall}"
+        colour = "yellow"
     say(headline, f"bold {colour}")
     if found.location:
         say(f"{title} {found.host_version} at {found.location}")
@@ -114,7 +119,7 @@ def status(found: Status, title: str) -> None:
     _replacements(found.replaced, found.not_replaced)
     if found.features:
         say("It would run with:", "bold")
-    for line, verdict in zip(board.lines(found.features), found.features.values(), strict=True):
+    for line, verdict in zip(verdicts.lines(found.features), found.features.values(), strict=True):
         say(f"  {line}", "yellow" if verdict.warns else "")
     for obstacle in found.obstacles:
         say(f"In the way: {obstacle}", "yellow")
@@ -165,7 +170,9 @@ def benched(report: dict[str, Any], host: str) -> None:
     for kernel, group in itertools.groupby(report["cells"], lambda cell: cell["kernel"]):
         cells = list(group)
         names = list(dict.fromkeys(name for cell in cells for name in cell["us"]))
-        ratios = [name for name in ("stock", "fla", "flash", "triton", "copy") if name in names]
+        ratios = [
+            name for name in ("stock", "replay", "fla", "flash", "triton", "copy") if name in names
+        ]
         numbers = ("batch", *names, *(f"{name}/ours" for name in ratios))
         labels = [name for name in cells[0] if name not in _CELL_FIELDS]
         table = _table(labels, numbers, f"{kernel}: microseconds per layer")
@@ -221,7 +228,7 @@ def compared(report: dict[str, Any]) -> None:
     for line in report["logs"].get("patched", []):
         say(line, "dim")
     if dropped := report.get("not_for_stock"):
-        say(f"Stock ran without {dropped[0]}, which it refuses with speculation.")
+        say(f"Stock ran without {dropped[0]}, which this release refuses with speculation.")
     say("The median of the rounds, with the least and the most:")
     names = [*report["logs"], "ratio"]
     for load in report["loads"]:

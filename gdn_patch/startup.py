@@ -5,66 +5,68 @@ import importlib
 import logging
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from . import KERNELS_PACKAGE, __version__, settings
-from .board import BOARD, refuse_if_strict
 from .errors import PatchError
-from .hosts import host_named
+from .hosts import HOSTS, host_named
 from .install import file_mode, guard, locate, private
 from .install.compatibility import Compatibility, check_compatibility
-from .server import rebind
-from .server.seam import Loaded, Seam
+from .server import function_named, patching
+from .server.states import STATES
+from .verdicts import refuse_if_strict
 
 
 class Patch:
-    def __init__(self, installed: locate.Installed, compatibility: Compatibility, how: str):
-        self.host, self.compatibility = installed.host, compatibility
+    def __init__(self, compatibility: Compatibility, how: str):
         compatibility.require_any()
-        adapter = importlib.import_module(f".server.{self.host.package}", __package__)
-        self.seams: list[Seam] = [
-            seam for seam in adapter.SEAMS if seam.replacement.name in compatibility.accepted
-        ]
+        self.host, self.compatibility = compatibility.installed.host, compatibility
         self.roles = self.host.attached_modules(compatibility.row)
-        self.log = logging.getLogger(self.host.logger_name)
-        BOARD.heading = f"gdn-decode {__version__} in {installed} ({how})"
-        BOARD.refused = compatibility.refused
+        tuning = importlib.import_module(f"{KERNELS_PACKAGE}.tuning")  # fails before any change
         if settings.is_on(os.environ, settings.STRICT):
-            _, unusable = importlib.import_module(f"{KERNELS_PACKAGE}.tuning").load()
+            _, unusable = tuning.load()
             refuse_if_strict(os.environ, [*compatibility.warnings, *filter(None, [unusable])])
-        self.line: str | None = (
-            f"{BOARD.heading} replaced: "
-            + ", ".join(compatibility.accepted)
-            + "".join(f"; not {name}: {why}" for name, why in compatibility.refused.items())
-        )
+        STATES.host, STATES.row = self.host, compatibility.row
+        STATES.heading = f"gdn-decode {__version__} in {compatibility.installed} ({how})"
+        STATES.running, STATES.refused = set(compatibility.accepted), compatibility.refused
+        STATES.shortfall = compatibility.shortfall
+        self.has_logged = False
 
-    def attach(self, namespace: dict[str, Any]) -> None:
-        role = self.roles[namespace["__name__"]]
-        loaded = Loaded(self.host, self.compatibility.row, self.compatibility.accepted, namespace)
-        for seam in self.seams:
-            if seam.role == role:
-                seam.attach(loaded)
+    def attach(self, module: ModuleType) -> None:
+        role = self.roles[module.__name__]
+        features = (f for f in self.host.features if f.name in self.compatibility.accepted)
+        for entry in dict.fromkeys(f.install[role] for f in features if role in f.install):
+            function_named(entry)(module)
         # A module may load before the workers are forked, or the log is set up.
-        *early, last = self.host.patched_roles
-        if self.line and (role == last or (role in early and self.log.isEnabledFor(logging.INFO))):
-            wanted_more = self.compatibility.warnings
-            self.log.log(logging.WARNING if wanted_more else logging.INFO, "%s", self.line)
-            self.line = None
+        *early, last = self.host.essential_roles
+        if role == last or (role in early and STATES.log.isEnabledFor(logging.INFO)):
+            self._log_once()
+
+    def _log_once(self) -> None:
+        if self.has_logged:
+            return
+        self.has_logged, found = True, self.compatibility
+        line = f"{STATES.heading} replaced: {', '.join(found.accepted)}"
+        line += "".join(f"; not {name}: {why}" for name, why in found.refused.items())
+        level = logging.WARNING if found.warnings else logging.INFO
+        STATES.log.log(level, "%s", f"{found.shortfall} {line}" if found.shortfall else line)
 
     def attach_now_or_on_import(self) -> None:
         # Importing the modules ourselves could initialise CUDA in a process that has yet to fork.
-        rebind.AfterImport(self.roles, self._attach_or_warn).install()
-        for name in self.roles:
-            if name in sys.modules:
-                self.attach(vars(sys.modules[name]))
+        loaded = [sys.modules[name] for name in self.roles if name in sys.modules]
+        patching.AfterImport(self.roles, self._attach_or_warn).install()
+        for module in loaded:
+            self.attach(module)
 
-    def _attach_or_warn(self, namespace: dict[str, Any]) -> None:
+    def _attach_or_warn(self, module: ModuleType) -> None:
         try:
-            self.attach(namespace)
+            self.attach(module)
         except Exception as error:  # an import of the host must never fail because of us
-            self.log.warning("gdn-decode left %s stock: %r", namespace["__name__"], error)
-            refuse_if_strict(os.environ, [f"gdn-decode cannot patch {namespace['__name__']}"])
+            STATES.log.warning("gdn-decode left %s stock: %r", module.__name__, error)
+            refuse_if_strict(os.environ, [f"gdn-decode cannot patch {module.__name__}"])
 
 
 def _disabled(host_name: str) -> bool:
@@ -81,8 +83,22 @@ def patch(host_name: str, force: bool, half_reads: bool) -> list[str]:
     compatibility = check_compatibility(
         installed, force=force, half_reads=settings.half_reads(os.environ, half_reads)
     ).switched(os.environ)
-    Patch(installed, compatibility, "this process").attach_now_or_on_import()
+    compatibility.require_any()
+    unpatch()
+    Patch(compatibility, "this process").attach_now_or_on_import()
     return list(compatibility.accepted)
+
+
+def unpatch() -> None:
+    patching.restore_all()
+    STATES.clear()
+    for host in HOSTS.values():
+        if __name__.startswith(host.private_package) or not find_spec(host.private_package):
+            continue
+        # `apply` has left another copy of this code. Modules that load later must not start it.
+        vars(importlib.import_module(host.private_package))["start"] = lambda *_: None
+        if applied := sys.modules.get(f"{host.private_package}.gdn_patch"):
+            applied.unpatch()
 
 
 @functools.cache
@@ -96,7 +112,7 @@ def _applied_patch(host_name: str, folder: Path) -> Patch | None:
     compatibility = check_compatibility(
         installed, forced_code=record.forced_code, half_reads=half_reads
     ).switched(os.environ)
-    return Patch(installed, compatibility, f"{record.mode} mode")
+    return Patch(compatibility, f"{record.mode} mode")
 
 
 def start(host_name: str, folder: Path, caller_format: int, namespace: Any = None) -> None:
@@ -111,4 +127,4 @@ def start(host_name: str, folder: Path, caller_format: int, namespace: Any = Non
     if namespace is None:
         applied.attach_now_or_on_import()
     else:
-        applied.attach(namespace)
+        applied.attach(sys.modules[namespace["__name__"]])

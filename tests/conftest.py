@@ -44,7 +44,7 @@ def pytest_runtest_setup(item):
 def make_env(tmp_path):
     from support.envs import Env
 
-    return lambda version="0.35.0", name="env": Env(tmp_path / name, version)
+    return lambda version="0.36.0", name="env": Env(tmp_path / name, version)
 
 
 @pytest.fixture

@@ -66,6 +66,14 @@ def test_its_patch_is_understood_replaced_and_undone(released, make_env, commit,
     assert env.snapshot() == before
 
 
+@pytest.mark.download
+def test_status_says_what_its_patch_loses_in_a_newer_vllm(released, env):
+    env.cli("apply", root=released[LAST])
+    first = env.cli("status").splitlines()[0]
+    assert first.startswith("Patched only in part") and "faster prompts" in first
+    assert first.endswith("run this gdn-decode's `apply`.")
+
+
 @pytest.mark.parametrize("commit", [FIRST, LAST])
 def test_a_table_that_it_stored_opens_whole_and_is_saved_as_one_list(
     released, tmp_path, monkeypatch, commit

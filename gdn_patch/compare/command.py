@@ -52,7 +52,10 @@ def compare(
 ) -> rounds.Report:
     with setups.with_us(environment, os.environ) as ours:
         environs = {"stock": setups.switched(os.environ, patched=False), "patched": ours}
-        given = {"stock": setups.flags_for_stock(flags), "patched": flags}
+        given = {
+            "stock": setups.flags_for_stock(flags, environment.require_host()),
+            "patched": flags,
+        }
         both = [
             Server(name, environment.python, model, given[name], environs[name]) for name in given
         ]

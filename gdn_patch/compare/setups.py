@@ -10,7 +10,8 @@ from pathlib import Path
 from .. import settings
 from ..errors import PatchError
 from ..install import apply, plugin_mode, status
-from ..install.locate import Environment
+from ..install.compatibility import check_compatibility
+from ..install.locate import Environment, Installed
 from ..install.status import State
 
 
@@ -30,8 +31,10 @@ def split_off_flags(words: list[str]) -> tuple[list[str], list[str]]:
     return words[:split], words[split + 1 :]
 
 
-def flags_for_stock(flags: Sequence[str]) -> list[str]:
-    """It refuses replay with speculation, so it gets its own speculation."""
+def flags_for_stock(flags: Sequence[str], installed: Installed) -> list[str]:
+    """Where it refuses replay with speculation, it gets its own speculation."""
+    if getattr(check_compatibility(installed).row, "replayed_drafts", 0):
+        return list(flags)
     speculates = any(re.match(r"--spec(ulative)?[-_]|-sc\b", flag) for flag in flags)
     return [flag for flag in flags if not (speculates and re.fullmatch("--use[-_]replayssm", flag))]
 

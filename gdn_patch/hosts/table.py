@@ -7,19 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-
-@dataclass(frozen=True)
-class Row:
-    """What holds from release `since` until the next row's."""
-
-    since: tuple[int, ...]
-    modules: Mapping[str, str]  # role -> module name
-    first_slot: int  # rows that name a lower slot are padding
+from ..features import HALF_READS, Feature
 
 
 @dataclass(frozen=True)
 class HostCode:
-    """Code of the host that a replacement relies on, with the module-level names that it uses."""
+    """Code of the host that a feature relies on, with the module-level names that it uses."""
 
     role: str
     name: str  # a function, a method or a class
@@ -40,14 +33,13 @@ def padding_of(role: str, name: str) -> HostCode:
 
 
 @dataclass(frozen=True)
-class Replacement:
-    name: str
-    relies_on: tuple[HostCode, ...]
-    builds_on: str | None = None  # an earlier replacement, without which this one stays out
-    forcible: bool = True
-    since: tuple[int, int] = (0, 0)
-    half_reads: bool = False  # considered only when they are asked for
-    switch: str | None = None  # the variable that turns it off
+class Row:
+    """What holds from release `since` until the next row's."""
+
+    since: tuple[int, ...]
+    modules: Mapping[str, str]  # role -> module name
+    first_slot: int  # rows that name a lower slot are padding
+    relies_on: Mapping[Feature, tuple[HostCode, ...]]  # for each feature that these releases get
 
 
 @dataclass(frozen=True)
@@ -85,9 +77,8 @@ class Host:
     package: str
     title: str
     rows: tuple[Row, ...]
-    replacements: tuple[Replacement, ...]  # all others build on the first
-    patched_roles: tuple[str, ...]  # the modules that call us when they load, in import order
-    guard_roles: tuple[str, ...]  # likewise, where they exist; any model may load these
+    features: tuple[Feature, ...]  # without the first, none goes in
+    essential_roles: tuple[str, ...]  # the modules that a GDN model loads, in import order
     plugins: Plugins
     invariance_switch: str  # the variable that asks for the same bits at every batch size
     state_dtype: StateDtype
@@ -104,11 +95,11 @@ class Host:
 
     @property
     def has_half_reads(self) -> bool:
-        return any(replacement.half_reads for replacement in self.replacements)
+        return HALF_READS in self.features
 
     @property
     def releases_path(self) -> Path:
-        return Path(__file__).with_name(f"{self.package}_releases.json")
+        return Path(__file__).with_name(self.package) / "fingerprints.json"
 
     def tested_releases(self) -> dict[str, dict[str, str]]:
         """version -> code or file -> fingerprint, oldest first."""
@@ -117,12 +108,14 @@ class Host:
     def row_for(self, release: tuple[int, ...]) -> Row | None:
         return next((row for row in reversed(self.rows) if row.since <= release), None)
 
-    def replacements_in(self, row: Row, *, half_reads: bool) -> list[Replacement]:
-        return [r for r in self.replacements if r.since <= row.since and r.half_reads <= half_reads]
+    def features_in(self, row: Row, *, half_reads: bool) -> list[Feature]:
+        """Half reads count only when they are asked for."""
+        own = (feature for feature in self.features if feature in row.relies_on)
+        return [feature for feature in own if half_reads or feature is not HALF_READS]
 
     def attached_modules(self, row: Row) -> dict[str, str]:
-        """module name -> role"""
-        roles = (*self.patched_roles, *self.guard_roles)
+        """Those that call us when they load: module name -> role."""
+        roles = (role for f in self.features_in(row, half_reads=True) for role in f.install)
         return {row.modules[role]: role for role in roles if role in row.modules}
 
     def source_path(self, package_dir: Path, module: str) -> Path:

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .. import __version__
+from .. import __version__, settings
 from ..errors import PatchError
 from ..hosts.table import Row
 from . import changes, file_mode, plugin_mode, private, record, revert
@@ -25,7 +25,13 @@ class Applied:
 
 
 def apply(
-    environment: Environment, mode: str, *, force: bool, dry_run: bool, half_reads: bool = False
+    environment: Environment,
+    mode: str,
+    *,
+    force: bool,
+    dry_run: bool,
+    half_reads: bool = False,
+    require_all: bool = False,
 ) -> Applied:
     installed = environment.require_host()
     if half_reads and not installed.host.has_half_reads:
@@ -40,6 +46,11 @@ def apply(
                 f"{installed} cannot use half reads: {why}. Leave out --half-reads, or install "
                 "a release that can."
             )
+        wanted = compatibility.switched(os.environ)
+        is_strict = wanted.warnings and settings.is_on(os.environ, settings.STRICT)
+        if wanted.shortfall and (require_all or is_strict):
+            cause = "--require-all" if require_all else settings.STRICT
+            raise PatchError(f"{wanted.shortfall} Because of {cause}, nothing was changed.")
         planned = _plan(compatibility, earlier, mode, force, half_reads)
         diff = _diff(installed, planned)
         if not dry_run:

@@ -20,7 +20,7 @@ def without(source: bytes, path: Path, host: Host) -> bytes:
         # The line end that leads the block stays only where two lines would run together.
         return (block[1] or b"") if after and not before.endswith(b"\n") else b""
 
-    rest = _BLOCK.sub(cut, source)
+    rest = _BLOCK.sub(cut, source) if _BEGIN.encode() in source else source
     if any(trace.encode() in rest for trace in (_BEGIN, _END, f'"{host.private_package}"')):
         raise PatchError(
             f"A marker line of gdn-decode's block in {path} is gone, so it is unclear which "

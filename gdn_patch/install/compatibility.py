@@ -1,4 +1,4 @@
-"""The version check: which replacements may go into this copy of the host.
+"""The version check: which features may go into this copy of the host.
 
 A fork may keep its release's number, so the code is always compared, whatever the version says.
 """
@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from .. import settings
 from ..errors import PatchError
-from ..hosts.table import HostCode, Replacement, Row
+from ..features import DEFERRED_WRITES, HALF_READS, Feature
+from ..hosts.table import HostCode, Row
 from . import blocks, fingerprint
 from .locate import Installed, release_of
 
@@ -20,15 +21,16 @@ from .locate import Installed, release_of
 class Compatibility:
     installed: Installed
     row: Row
-    accepted: dict[str, str]  # replacement -> on what grounds
-    refused: dict[str, str]  # replacement -> why not
+    accepted: dict[str, str]  # a feature's name -> on what grounds
+    refused: dict[str, str]  # likewise, why not
     code: str  # one hash of all the host's code that --force can vouch for
     switched_off: frozenset[str] = frozenset()
+    this_build: "Compatibility | None" = None  # if another one was applied, and gave this result
 
     def require_any(self) -> None:
         if not self.accepted:
             installed, host = self.installed, self.installed.host
-            name = host.replacements[0].name
+            name = host.features[0].name
             first, *_, last = host.tested_releases()
             old = (0, 2) <= release_of(installed.version) < host.rows[0].since  # untagged is 0.1
             raise PatchError(
@@ -40,14 +42,14 @@ class Compatibility:
     def switched(self, environ: Mapping[str, str]) -> "Compatibility":
         """Less what the server's variables turn off."""
         off = {
-            r.name: f"{r.switch} is 0"
-            for r in self.installed.host.replacements
-            if r.switch and settings.is_off(environ, r.switch)
-            if r.name in self.accepted or r.name in self.refused
+            feature.name: f"{feature.switch} is 0"
+            for feature in self.installed.host.features
+            if feature.switch and settings.is_off(environ, feature.switch)
         }
+        known = {name: why for name, why in off.items() if name in self.accepted | self.refused}
         accepted = {name: why for name, why in self.accepted.items() if name not in off}
         return replace(
-            self, accepted=accepted, refused=self.refused | off, switched_off=frozenset(off)
+            self, accepted=accepted, refused=self.refused | known, switched_off=frozenset(off)
         )
 
     @property
@@ -59,8 +61,31 @@ class Compatibility:
     @property
     def why_no_half_reads(self) -> str | None:
         """None unless they were asked for and refused."""
-        names = (r.name for r in self.installed.host.replacements if r.half_reads)
-        return next((self.refused[name] for name in names if name in self.refused), None)
+        why = self.refused.get(HALF_READS.name)
+        return why and self.refused.get(DEFERRED_WRITES.name, why)
+
+    @property
+    def shortfall(self) -> str | None:
+        """What the user does not get with this code, and what to install."""
+        installed, host = self.installed, self.installed.host
+        lost: dict[str, list[str]] = {}
+        for feature in host.features:
+            is_wanted = feature is not HALF_READS or self.why_no_half_reads
+            if is_wanted and feature.name not in (*self.accepted, *self.switched_off):
+                lost.setdefault(feature.gives, []).append(feature.name)
+        if not lost:
+            return None
+        gains = "; ".join(f"{gain} ({', '.join(names)})" for gain, names in lost.items())
+        return f"With {installed} you do not get: {gains}. For all of it, {self._remedy()}."
+
+    def _remedy(self) -> str:
+        installed, host = self.installed, self.installed.host
+        *_, newest = host.tested_releases()
+        if self.this_build and not self.this_build.shortfall:
+            return "run this gdn-decode's `apply`"
+        if release_of(installed.version) < release_of(newest) and not self.warnings:
+            return f"install {host.title} {newest}"
+        return f"install {host.title} {newest} as published, or a newer gdn-decode"
 
 
 class Sources:
@@ -79,10 +104,10 @@ class Sources:
     ):
         self.installed, self.row, self.half_reads = installed, row, half_reads
         self.paths = {role: installed.source(module) for role, module in row.modules.items()}
-        self.replacements = installed.host.replacements_in(row, half_reads=half_reads)
+        self.features = installed.host.features_in(row, half_reads=half_reads)
         self.fingerprints: dict[str, str] = {}
         self.faults: dict[HostCode, str] = {}  # what --force cannot override
-        relied_on = dict.fromkeys(c for r in self.replacements for c in r.relies_on)
+        relied_on = dict.fromkeys(code for f in self.features for code in row.relies_on[f])
         for role, path in self.paths.items():
             if not (codes := [code for code in relied_on if code.role == role]):
                 continue
@@ -115,8 +140,9 @@ class Sources:
         else:
             self.fingerprints[str(code)] = module.fingerprint(code)
 
-    def differences(self, replacement: Replacement, tested: dict[str, str]) -> list[HostCode]:
-        return [c for c in replacement.relies_on if self.fingerprints[str(c)] != tested.get(str(c))]
+    def differences(self, feature: Feature, tested: dict[str, str]) -> list[HostCode]:
+        codes = self.row.relies_on[feature]
+        return [c for c in codes if self.fingerprints[str(c)] != tested.get(str(c))]
 
 
 def _check_row(
@@ -124,7 +150,7 @@ def _check_row(
 ) -> Compatibility:
     installed, row, half_reads = sources.installed, sources.row, sources.half_reads
     host = installed.host
-    forcible = [c for r in sources.replacements for c in r.relies_on if r.forcible and c.forcible]
+    forcible = [c for f in sources.features if f.forcible for c in row.relies_on[f] if c.forcible]
     prints = [sources.fingerprints.get(str(c)) for c in forcible]
     code = hashlib.sha256(json.dumps(prints).encode()).hexdigest()
     tested = {
@@ -133,24 +159,23 @@ def _check_row(
         if host.row_for(release_of(version)) == row
     }
     accepted: dict[str, str] = {}
-    refused = {
-        r.name: f"{host.title} {r.since[0]}.{r.since[1]} or newer is needed"
-        for r in host.replacements
-        if half_reads and r.half_reads and r not in sources.replacements
-    }
-    for replacement in sources.replacements:
-        name = replacement.name
-        if replacement.builds_on and replacement.builds_on not in accepted:
-            refused[name] = f"it builds on {replacement.builds_on}"
-        elif faults := [sources.faults[c] for c in replacement.relies_on if c in sources.faults]:
+    refused: dict[str, str] = {}
+    if half_reads and host.has_half_reads and HALF_READS not in row.relies_on:
+        major, minor = next(row.since for row in host.rows if HALF_READS in row.relies_on)
+        refused[HALF_READS.name] = f"{host.title} {major}.{minor} or newer is needed"
+    for feature in sources.features:
+        name, needed = feature.name, feature.requires or host.features[0]
+        if needed is not feature and needed.name not in accepted:
+            refused[name] = f"it needs {needed.name}"
+        elif faults := [sources.faults[c] for c in row.relies_on[feature] if c in sources.faults]:
             refused[name] = faults[0]
         else:
-            changes = {v: sources.differences(replacement, tested[v]) for v in tested}
+            changes = {v: sources.differences(feature, tested[v]) for v in tested}
             binding = {v: [c for c in changes[v] if not c.forcible] for v in tested}
             nearest = min(
                 tested, key=lambda v: (len(binding[v]), len(changes[v]), v != installed.version)
             )
-            may_force = replacement.forcible and not binding[nearest]
+            may_force = feature.forcible and not binding[nearest]
             changed = " and ".join(
                 f"the {c.kind} of {c.name} in {sources.paths[c.role].name}"
                 for c in changes[nearest]
@@ -179,12 +204,13 @@ def check_compatibility(
     rows = [
         row
         for row in sorted(reversed(host.rows), key=lambda row: row != own)
-        if all(installed.source(row.modules[role]).is_file() for role in host.patched_roles)
+        if all(installed.source(row.modules[role]).is_file() for role in host.essential_roles)
     ] or [own or host.rows[-1]]
-    forced, known = [], host.tested_releases().values()
+    checked, known = [], host.tested_releases().values()
     for row in rows:
         sources = Sources(installed, row, half_reads=half_reads, known=known)
-        forced.append(_check_row(sources, force, forced_code))
-        if _check_row(sources).accepted:  # a row that matches unforced comes first
-            return forced[-1]
-    return next((found for found in forced if found.accepted), forced[0])
+        unforced, found = _check_row(sources), _check_row(sources, force, forced_code)
+        if row is own and not unforced.refused:
+            return found
+        checked.append((len(unforced.accepted), bool(found.accepted), found))
+    return max(checked, key=lambda each: each[:2])[-1]  # on a tie, its own row or the newest

@@ -14,8 +14,8 @@ from .record import PatchedFile, Record
 
 
 def _possible_files(host: Host, package: Path) -> Iterator[tuple[str, Path]]:
-    """Every row's, so that blocks are found without a record and whatever the version is now."""
-    for module in dict.fromkeys(m for row in host.rows for m in host.attached_modules(row)):
+    """All of every row's, so that any release's blocks are found, even without a record."""
+    for module in dict.fromkeys(m for row in host.rows for m in row.modules.values()):
         yield module, host.source_path(package, module)
 
 

@@ -126,8 +126,8 @@ class Module:
         classes = [c for c in self.bindings[code.name] if isinstance(c, ast.ClassDef)]
         return classes or [f for f in self.functions if f.name == code.name]
 
-    def fingerprint(self, code: HostCode) -> str:
-        """Covers the code and, transitively, each module-level name that it uses."""
+    def covered(self, code: HostCode) -> list[Sequence[ast.AST]]:
+        """The code and, transitively, each module-level name that it uses."""
         functions = self.find(code)
         reached = {code.name, *(f.name for f in functions)}
         reached = reached.union(*map(self._globals, functions))
@@ -145,7 +145,10 @@ class Module:
             constants = [self.bindings[name] for name in sorted(filter(_SLOT.search, reached))]
             parts = [part for nodes in covered for node in nodes for part in _on_slots(node)]
             covered = [parts, *constants]
-        canonical = [list(map(self._canonical, statements)) for statements in covered]
+        return covered
+
+    def fingerprint(self, code: HostCode) -> str:
+        canonical = [list(map(self._canonical, statements)) for statements in self.covered(code)]
         return hashlib.sha256(repr(canonical).encode()).hexdigest()[:16]
 
 

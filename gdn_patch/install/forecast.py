@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..board import Verdict, warnings_in
+from ..features import REPORT
 from ..hosts import vllm
+from ..verdicts import Verdict, warnings_in
 from .locate import Environment
 from .status import State, Status, if_strict
 
@@ -40,10 +41,9 @@ def add_features(
 ) -> None:
     if found.state is not State.PATCHED:
         return
-    if vllm.REPORT.name not in found.replaced:
+    if REPORT.name not in found.replaced:
         found.notes.append(
-            f"The features for a model are known only where the {vllm.REPORT.name} is replaced: "
-            "in vLLM 0.35, after this release's `apply`."
+            f"The features for a model are known only where the {REPORT.name} is replaced."
         )
         return
     answer = _ask(environment.python, command_line, environ)

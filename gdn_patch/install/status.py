@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import settings
-from ..board import Verdict
 from ..errors import PatchError
 from ..hosts.table import Row
 from ..hosts.vllm import VLLM
-from . import figures, file_mode, plugin_mode, private, record
+from ..verdicts import Verdict
+from . import figures, file_mode, other_build, plugin_mode, private, record
 from .compatibility import check_compatibility
 from .locate import Environment, Installed, release_of, version_in
 from .revert import host_history
@@ -37,6 +37,7 @@ class Status:
     location: str | None = None
     mode: str | None = None
     version: str | None = None  # of the gdn-decode that was applied
+    shortfall: str | None = None
     replaced: dict[str, str] = field(default_factory=dict)  # name -> on what grounds
     not_replaced: dict[str, str] = field(default_factory=dict)  # name -> why
     obstacles: list[str] = field(default_factory=list)
@@ -57,7 +58,7 @@ def status(environment: Environment, environ: Mapping[str, str]) -> Status:
 
     found.host_version, found.location = installed.version, str(installed.package)
     try:
-        row = _inspect(installed, found, environ)
+        row = _inspect(environment, installed, found, environ)
     except PatchError as error:
         found.state = State.BROKEN
         advice = f"Run {_same_apply(installed)} to mend it, or `revert`."
@@ -79,7 +80,9 @@ def _same_apply(installed: Installed) -> str:
     return f"`{' '.join(['apply', *flags])}`"
 
 
-def _inspect(installed: Installed, found: Status, environ: Mapping[str, str]) -> Row | None:
+def _inspect(
+    environment: Environment, installed: Installed, found: Status, environ: Mapping[str, str]
+) -> Row | None:
     """Fill in `found`, and return the host's row if the patch is in place."""
     host, site = installed.host, installed.site
     folder = site / host.private_package
@@ -109,16 +112,19 @@ def _inspect(installed: Installed, found: Status, environ: Mapping[str, str]) ->
     half_reads = settings.half_reads(environ, applied.half_reads)
     compatibility = check_compatibility(
         installed, forced_code=applied.forced_code, half_reads=half_reads
-    ).switched(environ)
-    compatibility.require_any()
-    # An older build that was applied lacks some.
-    its_tables = "".join(path.read_text("utf-8") for path in folder.glob("gdn_patch/hosts/*.py"))
-    found.replaced, found.not_replaced = (
-        {name: why for name, why in listed.items() if f'"{name}"' in its_tables}
-        for listed in (compatibility.accepted, compatibility.refused)
     )
+    is_this_build = applied.our_code == private.digest(private.code_to_install(host))
+    if not is_this_build:
+        compatibility = other_build.check(environment, compatibility, applied, half_reads)
+    compatibility = compatibility.switched(environ)
+    compatibility.require_any()
+    found.replaced, found.not_replaced = compatibility.accepted, compatibility.refused
+    found.shortfall = compatibility.shortfall
+    if not is_this_build:
+        again = f"{_same_apply(installed)} installs this one"
+        found.notes.append(f"Another build of gdn-decode was applied. {again}.")
     found.obstacles += if_strict(environ, compatibility.warnings)
-    found.notes += _remarks(installed, folder, applied)
+    found.notes += _remarks(installed, folder, applied, bool(found.shortfall))
     if half_reads and host.has_half_reads and not compatibility.why_no_half_reads:
         found.notes.append("Half reads change rounding. They run only with deferred writes.")
     return compatibility.row
@@ -130,20 +136,17 @@ def _what_apply_would_do(installed: Installed) -> str:
         compatibility.require_any()
     except PatchError as error:
         return str(error)
-    return f"`apply` would replace: {', '.join(compatibility.accepted)}."
+    replaced = f"`apply` would replace: {', '.join(compatibility.accepted)}."
+    return f"{replaced} {compatibility.shortfall or ''}".strip()
 
 
-def _remarks(installed: Installed, folder: Path, applied: record.Record) -> list[str]:
+def _remarks(
+    installed: Installed, folder: Path, applied: record.Record, falls_short: bool
+) -> list[str]:
     remarks = []
     if installed.version != applied.host_version:
-        remarks.append(
-            f"{host_history(installed.host, applied, installed)}; the patch still holds."
-        )
-    if applied.our_code != private.digest(private.code_to_install(installed.host)):
-        remarks.append(
-            "Another build of gdn-decode was applied, whose start-up line may differ from this "
-            f"report. {_same_apply(installed)} installs this one."
-        )
+        holds = "holds only in part" if falls_short else "still holds"
+        remarks.append(f"{host_history(installed.host, applied, installed)}; the patch {holds}.")
     if not all((folder / private.backup_name(module)).exists() for module in applied.files):
         again = f"{_same_apply(installed)} writes it again"
         remarks.append(f"A backup is missing. `revert` does not need it; {again}.")

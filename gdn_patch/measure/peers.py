@@ -5,19 +5,20 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+from .. import unpatch
 from ..errors import PatchError
-from ..hosts import vllm
 from ..hosts.table import Host
-from ..hosts.vllm import VLLM
+from ..hosts.vllm import VLLM, names
 from ..install import locate
 from ..install.compatibility import check_compatibility
-from ..server import rebind
 
 
 class Stock:
     def __init__(self, installed: locate.Installed, other: Path | None = None):
         self.name, self.host, self.version = str(installed), installed.host, installed.version
-        self.modules = check_compatibility(installed).row.modules
+        self.row: Any = check_compatibility(installed).row
+        self.modules = self.row.modules
+        unpatch()
         self.other_name: str | None = None
         self.other_packed: Any = None
         if other:
@@ -36,9 +37,9 @@ class Stock:
             )
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        if not hasattr(module, vllm.PACKED):
+        if not hasattr(module, names.PACKED):
             raise PatchError(f"The vLLM in {site} has no packed kernel: use 0.18 or newer.")
-        return f"{VLLM.title} {found}", rebind.stock_of(getattr(module, vllm.PACKED))
+        return f"{VLLM.title} {found}", getattr(module, names.PACKED)
 
 
 def stock_kernel(stock: Stock | None, role: str, name: str) -> Any:
@@ -46,7 +47,7 @@ def stock_kernel(stock: Stock | None, role: str, name: str) -> Any:
     if not stock or role not in stock.modules:
         return None
     try:
-        return rebind.stock_of(getattr(importlib.import_module(stock.modules[role]), name))
+        return getattr(importlib.import_module(stock.modules[role]), name)
     except (ImportError, AttributeError) as error:
         raise PatchError(
             f"Cannot load {name} from {stock.name} ({error}). Mend that install, or run "

@@ -6,71 +6,58 @@ launch, and a launch that fails writes nothing.
 
 import functools
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
-from ..board import BOARD
-from ..hosts.table import Host, Replacement
-from .rebind import Function
+from ..features import Feature
+from .patching import Function, Hook
+from .states import STATES
 
-turned_off: set[str] = set()  # replacements, for the rest of this process
-_declined: set[str] = set()
-_failed: set[str] = set()
-
-
-@functools.cache
-def say_once(host: Host, text: str, level: int = logging.INFO) -> None:
-    if level >= logging.WARNING:
-        BOARD.warnings.append(f"gdn-decode {text}")
-    elif BOARD.gathering:
-        level = logging.DEBUG
-    logging.getLogger(host.logger_name).log(level, "gdn-decode %s", text)
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-def withdraw(host: Host, replacement: Replacement, why: str, level: int = logging.INFO) -> None:
-    """For a replacement that holds back by itself. With a warning, it counts as a fallback."""
-    say_once(host, f"runs without {replacement.name}: {why}", level)
-    BOARD.withdraw(replacement.name, why)
-    if level >= logging.WARNING:
-        BOARD.count_fallback(replacement.name)
+def turn_off(feature: Feature, why: str, level: int = logging.INFO) -> None:
+    """For the rest of this process."""
+    STATES.running.discard(feature.name)
+    STATES.withdraw(feature, why, level)
 
 
-def turn_off(host: Host, replacement: Replacement, why: str, level: int) -> None:
-    turned_off.add(replacement.name)
-    say_once(host, f"leaves {replacement.name} to {host.title} from now on: {why}", level)
-    BOARD.withdraw(replacement.name, why)
+def note_failure(feature: Feature, error: Exception) -> None:
+    """A ValueError is about one call's arguments. After any other error, we do not try again."""
+    if not isinstance(error, ValueError):
+        # One cause, such as a broken compiler, tends to strike every kernel in turn.
+        is_first = not STATES.fallbacks - STATES.running
+        why = f"{type(error).__name__}: {error}. Its `check` and `tune` may tell why"
+        turn_off(feature, why, logging.WARNING if is_first else logging.INFO)
+    elif feature.name not in STATES.fallbacks:
+        said = f"leaves some {feature.name} to {STATES.host.title}: {error}"
+        STATES.say_once(said, logging.WARNING)
+    STATES.count_fallback(feature)
 
 
-def or_stock(host: Host, replacement: Replacement, ours: Function, stock: Function) -> Function:
-    """`ours` leaves a call to `stock` by returning NotImplemented, or by raising.
-
-    A ValueError is about that call's arguments. After any other error `ours` is not tried again.
-    """
-    name = replacement.name
-
-    def call(*arguments: Any, **named: Any) -> Any:
-        try:
-            result = NotImplemented if name in turned_off else ours(*arguments, **named)
-        except ValueError as error:
-            result = NotImplemented
-            if name not in _declined:
-                _declined.add(name)
-                say_once(host, f"leaves some {name} to {host.title}: {error}", logging.WARNING)
-                BOARD.count_fallback(name)
-        except Exception as error:
-            result = NotImplemented
-            # One cause, such as a broken compiler, tends to strike every kernel in turn.
-            level = logging.INFO if _failed else logging.WARNING
-            _failed.add(name)
-            why = f"{type(error).__name__}: {error}. Its `check` and `tune` may tell why"
-            turn_off(host, replacement, why, level)
-            BOARD.count_fallback(name)
-        return stock(*arguments, **named) if result is NotImplemented else result
-
-    return call
+def attempt(feature: Feature, ours: Callable[P, T], *given: P.args, **named: P.kwargs) -> T | None:
+    """None if the feature is off, or fails."""
+    try:
+        return ours(*given, **named) if STATES.has(feature) else None
+    except Exception as error:
+        note_failure(feature, error)
+        return None
 
 
-def forget() -> None:
-    for names in (turned_off, _declined, _failed):
-        names.clear()
-    say_once.cache_clear()
-    BOARD.clear()
+def or_stock(feature: Feature) -> Callable[[Hook], Hook]:
+    """For a hook that leaves a call to the host by returning NotImplemented, or by raising."""
+
+    def guard(ours: Hook) -> Hook:
+        @functools.wraps(ours)
+        def hook(stock: Function, *given: Any, **named: Any) -> Any:
+            try:
+                result = ours(stock, *given, **named) if STATES.has(feature) else NotImplemented
+            except Exception as error:
+                note_failure(feature, error)
+                result = NotImplemented
+            return stock(*given, **named) if result is NotImplemented else result
+
+        return hook
+
+    return guard

@@ -8,13 +8,9 @@ from typing import Any
 
 from triton.runtime import KernelInterface
 
-from ..hosts.table import Host, Replacement
-from .fallback import withdraw
-from .rebind import beneath_ours, home_of
-
-
-def _is_from(host: Host, function: Any) -> bool:
-    return home_of(function).startswith(f"{host.package}.")
+from ..features import Feature
+from .patching import beneath_ours, home_of
+from .states import STATES
 
 
 def _source_of(kernel: Any) -> Any:
@@ -22,21 +18,34 @@ def _source_of(kernel: Any) -> Any:
 
 
 @functools.cache
-def _is_hosts_own(host: Host, name: str, function: FunctionType) -> bool:
+def _is_hosts_own(package: str, name: str, function: FunctionType) -> bool:
     function = beneath_ours(function)
     if home_of(function).startswith("torch."):  # a decorator, such as `torch.compiler.disable`
         function = getattr(function, "__wrapped__", function)
-    if not _is_from(host, function) or function.__name__ != name:
+    if not home_of(function).startswith(f"{package}.") or function.__name__ != name:
         return False
     used = map(function.__globals__.get, function.__code__.co_names)
-    return all(_is_from(host, _source_of(x)) for x in used if isinstance(x, KernelInterface))
+    launched = (_source_of(x) for x in used if isinstance(x, KernelInterface))
+    return all(home_of(kernel).startswith(f"{package}.") for kernel in launched)
 
 
-def changed(host: Host, replacement: Replacement, relied_on: Mapping[str, Any]) -> bool:
-    """Whether one of these functions, or a kernel that it launches, is not the host's own."""
+def methods(owner: object, *names: str) -> dict[str, Any]:
+    """As this object has them: a plugin's subclass may override them."""
+    return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+
+
+def first_replaced(relied_on: Mapping[str, Any]) -> str | None:
+    """The name of a function that is not the host's own, or launches a kernel that is not."""
+    package = STATES.host.package
     for name, bound in relied_on.items():
         function = getattr(bound, "__func__", bound)
-        if type(function) is not FunctionType or not _is_hosts_own(host, name, function):
-            withdraw(host, replacement, f"other code has replaced {name}", logging.WARNING)
-            return True
-    return False
+        if type(function) is not FunctionType or not _is_hosts_own(package, name, function):
+            return name
+    return None
+
+
+def changed(feature: Feature, relied_on: Mapping[str, Any]) -> bool:
+    """If so, the feature withdraws with a warning."""
+    if name := first_replaced(relied_on):
+        STATES.withdraw(feature, f"other code has replaced {name}", logging.WARNING)
+    return bool(name)

@@ -1,29 +1,23 @@
 """Whether ours or the host's own kernel takes a call."""
 
 import functools
-import importlib
 import inspect
 import os
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from .. import KERNELS_PACKAGE, settings
-from ..hosts.table import Host, Replacement
+from .. import settings
+from ..features import Feature
+from ..own_kernels import Gpu, Ranges, always, kernels
 from . import plugins
-from .fallback import or_stock, say_once
-from .rebind import Function
-
-if TYPE_CHECKING:
-    import gdn_decode as kernels
-    import gdn_decode.delta_rule.schedule
-    from gdn_decode.schedule import Gpu as Gpu
-else:
-    kernels = importlib.import_module(KERNELS_PACKAGE)
-    Gpu = kernels.schedule.Gpu
+from .fallback import or_stock
+from .patching import Function, Hook
+from .states import STATES
 
 Arguments = Mapping[str, Any]  # a call's, by name
+_SLOTS = "ssm_state_indices"  # the argument in which -1 makes a row padding
 
 
 class Batch(NamedTuple):
@@ -35,8 +29,13 @@ class Batch(NamedTuple):
     size: int  # in the unit of the variant's ranges
 
 
-def wants_invariance(host: Host) -> bool:
-    return settings.is_on(os.environ, host.invariance_switch)
+def wants_invariance() -> bool:
+    return settings.is_on(os.environ, STATES.host.invariance_switch)
+
+
+def why_invariance_forbids() -> str | None:
+    said = f"{STATES.host.invariance_switch} needs the same kernels in every batch"
+    return said if wants_invariance() else None
 
 
 def in_capture(tensor: torch.Tensor) -> bool:
@@ -44,75 +43,67 @@ def in_capture(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda" or kernels.launch.INTERPRETED
+
+
 @functools.cache
 def ours_runs(
-    host: Host,
-    variant: "kernels.schedule.Variant[Any, Any]",
-    shape: Hashable,
-    device: torch.device | Gpu,
-) -> "kernels.tuning.Ranges[bool]":
+    variant: "kernels.schedule.Variant[Any, Any]", shape: Hashable, device: torch.device | Gpu
+) -> Ranges[bool]:
     if isinstance(device, Gpu):
         gpu = device
-    elif device.type == "cuda" or kernels.launch.INTERPRETED:
+    elif runs_triton(device):
         gpu = kernels.launch.gpu_of(device)
     else:
-        return kernels.tuning.always(variant.replaces_untuned)
+        return always(variant.replaces_untuned)
     if not gpu.interpreted:
-        what = f"{shape} on the {gpu.name}"
+        what, remedy = f"{shape} on the {gpu.name}", "Run its `tune` for this model to get them"
         if origin := variant.origin(shape, gpu):
-            say_once(host, f"takes the schedules for {what} from {origin}")
+            STATES.say_once(f"takes the schedules for {what} from {origin}")
         else:
-            say_once(host, f"has no figures for {what}. Run its `tune` for this model to get them")
-    if wants_invariance(host):  # the two kernels round differently, so one takes every batch
-        group = (member.ours_runs(shape, gpu, host.package) for member in variant.group)
-        return kernels.tuning.always(all(all(ranges.values) for ranges in group))
-    return variant.ours_runs(shape, gpu, host.package)
+            STATES.say_once(f"has no figures for {what}. {remedy}")
+    if wants_invariance():  # the two kernels round differently, so one takes every batch
+        group = (member.ours_runs(shape, gpu, STATES.host.package) for member in variant.group)
+        return always(all(all(ranges.values) for ranges in group))
+    return variant.ours_runs(shape, gpu, STATES.host.package)
 
 
-def route(
-    host: Host,
-    replacement: Replacement,
-    ours: Function,
-    describe: Callable[[Arguments], Batch],
-    stock: Function,
-    *,
-    slots: str = "ssm_state_indices",
-    **options: Any,
-) -> Function:
-    """A function with `stock`'s parameters that calls it, or `ours` with these `options`.
+def route(feature: Feature, ours: Function, describe: Callable[[Arguments], Batch]) -> Hook:
+    """For a function of the host that has the name and the parameters of `ours`.
 
-    `describe` raises ValueError or LookupError for arguments that make no sense. `slots` names
-    the argument in which -1 makes a row padding.
+    `describe` raises ValueError or LookupError for arguments that make no sense.
     """
     parameters = inspect.signature(ours).parameters
     positional = [name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
-    known, warmed, bypassed = frozenset(parameters), set(), {ours.__name__: stock}
+    known, warmed, first_slot = frozenset(parameters), set(), STATES.row.first_slot
 
-    def warm_both(call: Arguments, ours_is_next: bool) -> None:
+    def warm_both(stock: Function, call: Arguments) -> None:
         """On padding, so that neither is compiled while requests wait."""
-        if call.get(slots) is not None:
-            padded = {**call, slots: torch.full_like(call[slots], -1)}
-            # First, as ours may prefetch: it must follow neither the fill nor itself.
+        if call.get(_SLOTS) is not None:
+            padded = {**call, _SLOTS: torch.full_like(call[_SLOTS], -1)}
             stock(**padded)
-            if not ours_is_next:
-                ours(**padded, **options)
+            ours(**padded, first_slot=first_slot)
 
-    def choose(*arguments: Any, **named: Any) -> Any:
+    @or_stock(feature)
+    def choose(stock: Function, *arguments: Any, **named: Any) -> Any:
         if torch.compiler.is_compiling():  # inside a traced graph, nothing could catch our failure
             return NotImplemented
         if len(arguments) > len(positional) or not known.issuperset(named):
             return NotImplemented  # as when the caller is tuning the host's kernel
-        if plugins.changed(host, replacement, bypassed):
+        if plugins.changed(feature, {ours.__name__: stock}):
             return NotImplemented
         call = dict(zip(positional, arguments, strict=False), **named)
         try:
             variant, shape, device, size = describe(call)
         except (ValueError, LookupError):
             return NotImplemented  # for the host's own error, or its own mode
-        ranges = ours_runs(host, variant, shape, device)
+        ranges = ours_runs(variant, shape, device)
         if len(ranges) > 1 and (variant, shape) not in warmed:
             warmed.add((variant, shape))
-            warm_both(call, ranges.at(size))
-        return ours(*arguments, **named, **options) if ranges.at(size) else NotImplemented
+            warm_both(stock, call)
+        if not ranges.at(size):
+            return NotImplemented
+        return ours(*arguments, **named, first_slot=first_slot)
 
-    return or_stock(host, replacement, choose, stock)
+    return choose

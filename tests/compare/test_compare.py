@@ -14,6 +14,7 @@ import pytest
 from gdn_patch.compare import setups
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import locate
+from scripts.add_release import installed_copy
 from support.envs import ROOT, neutral_environ, our_path, run
 
 pytestmark = pytest.mark.download
@@ -77,9 +78,11 @@ def mock(env, tmp_path):
         (["--special", "--seed", "1"], True),
     ],
 )
-def test_stock_is_not_given_replay_with_speculation(others, kept):
+def test_stock_gets_replay_with_speculation_only_where_it_accepts_that(others, kept):
     flags = ["--use-replayssm", *others]
-    assert setups.flags_for_stock(flags) == (flags if kept else others)
+    old, new = (installed_copy(VLLM, version) for version in ("0.35.0", "0.36.0"))
+    assert setups.flags_for_stock(flags, old) == (flags if kept else others)
+    assert setups.flags_for_stock(flags, new) == flags
 
 
 def test_an_unpatched_install_is_measured_both_ways_in_turns(mock):

@@ -9,24 +9,25 @@ import pytest
 
 from gdn_patch import __version__
 from gdn_patch.hosts.vllm import VLLM
-from support.envs import NO_GPU, ROOT, Env, our_path, run, serve, snapshot
+from scripts.host_sources import fetch
+from support.envs import NO_GPU, ROOT, Env, run, serve, snapshot
 
 pytestmark = [
     pytest.mark.download,
     pytest.mark.xdist_group("installs"),
-    pytest.mark.skipif(sys.version_info < (3, 11), reason="vLLM 0.35 needs Python 3.11"),
+    pytest.mark.skipif(sys.version_info < (3, 11), reason="vLLM needs Python 3.11"),
 ]
 
 
 def install_vllm(env, *more):
     uv = (sys.executable, "-m", "uv", "pip", "install")
-    run(*uv, "--python", env.python, "--link-mode=hardlink", "vllm==0.35.0", *more)
+    run(*uv, "--python", env.python, "--link-mode=hardlink", "vllm==0.36.0", *more)
 
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     env = Env(tmp_path_factory.mktemp("real") / "env", None)
-    install_vllm(env, "pip")
+    install_vllm(env, "pip", "pytest", "orjson")  # 0.35 needs the last
     yield env
     shutil.rmtree(env.folder)
 
@@ -57,12 +58,10 @@ def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env, t
     for mode, model in (("file", tmp_path), ("plugin", None)):
         real.cli("apply", "--mode", mode)
         assert snapshot(twin.package) == before
-        served = serve(real.python, VLLM.rows[-1], "cache", model=model)
+        served = serve(real.python, VLLM.row_for((0, 36)), model=model)
         assert served["ours"] and served["backend"]
         assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
-        line, partial_hits = sorted(served["log"], key=lambda text: " replaced: " not in text)
-        assert "matches prefixes within a block" in partial_hits and all(served["cache"]["left"])
-        assert all(counts["skipped"] > 20 for counts in served["cache"]["counts"])
+        (line,) = served["log"]
         assert f"({mode} mode) replaced: packed decode" in line
         if model:
             check_the_front_end(served["front end"])
@@ -71,13 +70,12 @@ def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env, t
     assert not real.private.exists()
 
 
-def test_our_experts_read_vllms_own_layers_and_leave_what_they_do_not_know(real):
-    script = ROOT / "tests/support/real_experts.py"
-    said = run(real.python, script, PYTHONPATH=our_path(), GDN_DECODE_MOE="1", **NO_GPU).stdout
-    errors, reasons, takers = json.loads(said.splitlines()[-1])
-    assert len(errors) == 8 and max(errors.values()) < 0.01, errors
-    assert all(word in reason for word, reason in reasons.items()), reasons
-    assert takers == ["ours", "stock", "stock"]
+@pytest.mark.parametrize("version", ["0.35.0", "0.36.0"])
+def test_the_contracts_hold_in_each_release(real, version):
+    """Its own sources stand in front of the installed ones, whose dependencies serve both."""
+    folder, options = ROOT / "tests/contract", ("-o", "addopts=", "-p", "no:cacheprovider")
+    command = real.python, "-m", "pytest", "-q", *options, "--confcutdir", folder, folder
+    run(*command, cwd=ROOT, PYTHONPATH=str(fetch("vllm", version)), **NO_GPU)
 
 
 def test_the_documented_dockerfile_line_works_without_a_gpu(real):
@@ -87,7 +85,7 @@ def test_the_documented_dockerfile_line_works_without_a_gpu(real):
     path = f"{real.python.parent}:/usr/bin:/bin"
     command = line.replace("/gdn-decode", '"$SOURCE"')
     said = run("sh", "-c", command, SOURCE=str(ROOT), PATH=path, CUDA_VISIBLE_DEVICES="").output
-    assert f"Patched\nvLLM 0.35.0 at {real.package}" in said
+    assert f"Patched\nvLLM 0.36.0 at {real.package}" in said
     real.cli("revert")
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from support import engines
 from support.engines import BROKEN, HALF, NGRAM, REPLAY, UNCACHED, UNCOMPILED, as_close_as, unasked
+from support.scoring import make_model
 
 pytestmark = engines.MARKS
 
@@ -57,7 +58,7 @@ OURS = [name for name in ENGINES if "stock" not in name]
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    models = [engines.make_model(tmp_path_factory.mktemp("model"), kind) for kind in (False, True)]
+    models = [make_model(tmp_path_factory.mktemp("model"), kind) for kind in (False, True)]
     jobs = {}
     for name, engine in ENGINES.items():
         scenarios = SCENARIOS + [f"{s}_unfolded" for s in CONTROLS if name == "every batch"]

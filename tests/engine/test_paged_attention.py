@@ -13,6 +13,7 @@ from gdn_decode.launch import gpu_of
 from gdn_patch.hosts import vllm
 from support import engines
 from support.engines import as_close_as, unasked
+from support.scoring import make_model
 
 pytestmark = engines.MARKS
 
@@ -39,7 +40,7 @@ def table_that_gives_us_small_decodes(path):
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engines")
-    model = engines.make_model(tmp_path_factory.mktemp("model"))
+    model = make_model(tmp_path_factory.mktemp("model"))
     jobs = {}
     for name, options in OPTIONS.items():
         jobs[name] = engines.Job(model, options, ASKED | {"GDN_DECODE_STRICT": "1"}, SCENARIOS)

@@ -4,6 +4,7 @@ import pytest
 
 from support import engines
 from support.engines import REPLAY, UNCACHED
+from support.scoring import make_model
 
 pytestmark = engines.MARKS
 
@@ -19,7 +20,7 @@ FIRST = next(iter(ENGINES))
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    model, jobs = engines.make_model(tmp_path_factory.mktemp("model")), {}
+    model, jobs = make_model(tmp_path_factory.mktemp("model")), {}
     for name, (options, variables) in ENGINES.items():
         jobs[name] = engines.Job(model, options, variables, SCENARIOS)
         jobs[f"{name}, anew"] = jobs[name]._replace(setup=ANEW)

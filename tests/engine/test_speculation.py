@@ -6,6 +6,7 @@ import pytest
 
 from support import engines
 from support.engines import BROKEN, HALF, NGRAM, REPLAY, UNCACHED, UNCOMPILED, as_close_as, unasked
+from support.scoring import make_model
 
 pytestmark = engines.MARKS
 
@@ -46,7 +47,7 @@ OTHERS = {
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     models = [
-        engines.make_model(tmp_path_factory.mktemp("model"), qwen3_next, embeddings=0.7)
+        make_model(tmp_path_factory.mktemp("model"), qwen3_next, embeddings=0.7)
         for qwen3_next in (False, True)
     ]
     jobs = {

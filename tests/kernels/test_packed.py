@@ -13,7 +13,7 @@ from gdn_decode import fused_recurrent_gated_delta_rule_packed_decode as packed
 from gdn_decode import reference
 from gdn_decode.delta_rule.schedule import tiling
 from gdn_decode.schedule import Gpu
-from gdn_patch.hosts.vllm import PACKED_DECODE
+from gdn_patch.hosts.vllm.names import PACKED_PARAMETERS
 from gdn_patch.measure.accuracy import in_float64
 from gdn_patch.measure.delta_rule.layer import Layer
 from support.numerics import (
@@ -41,7 +41,7 @@ def inputs(layer, batch, seed=0):
 
 
 def test_the_signature_is_vllms_plus_two_keywords():
-    expected = [*PACKED_DECODE.relies_on[0].parameters, "first_slot", "prefetch_state"]
+    expected = [*PACKED_PARAMETERS, "first_slot", "prefetch_state"]
     assert list(inspect.signature(packed).parameters) == expected
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import gdn_decode
 from gdn_decode import UnsupportedError, reference
 from gdn_decode import fused_sigmoid_gating_delta_rule_update as update
-from gdn_patch.hosts.vllm import MIXED_BATCHES
+from gdn_patch.hosts.vllm.names import TOKENS_PARAMETERS
 from gdn_patch.measure.accuracy import in_float64
 from gdn_patch.measure.delta_rule.layer import Layer
 from support.numerics import (
@@ -49,7 +49,7 @@ def assert_update_is_right(x):
 
 
 def test_the_signature_is_vllms_plus_a_keyword():
-    expected = [*MIXED_BATCHES.relies_on[0].parameters, "beta_scale", "first_slot"]
+    expected = [*TOKENS_PARAMETERS, "beta_scale", "first_slot"]
     assert list(inspect.signature(update).parameters) == expected
 
 

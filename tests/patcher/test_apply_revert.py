@@ -34,8 +34,8 @@ def download(tmp_path):
 
 
 def test_file_mode_only_appends_and_keeps_backups(env):
-    roles = ("fla", "layer", "arguments", "frontend", "model defaults", "cache")
-    roles += ("triton attention", "flash attention", "moe runner")
+    roles = ("fla", "layer", "arguments", "frontend", "model defaults", "scheduler")
+    roles += ("triton attention", "flash attention", "moe runner", "worker", "runner")
     paths = (VLLM.source_path(env.package, env.row.modules[role]) for role in roles)
     originals = {path: path.read_bytes() for path in paths}
     before = env.snapshot()
@@ -120,7 +120,7 @@ def test_format_1_as_it_was_released_is_undone(env):
         + b"except Exception as _gdn_error:\n    pass\n# <<< gdn-decode\n"
     )
     record = {
-        **{"format": 1, "version": "0.1.0", "mode": "file", "host_version": "0.35.0"},
+        **{"format": 1, "version": "0.1.0", "mode": "file", "host_version": "0.36.0"},
         **{"package": "vllm", "our_code": "0" * 64, "forced_code": None, "half_reads": False},
         "files": {env.row.modules["fla"]: {"sha256": "0" * 64, "symlink": str(target)}},
     }
@@ -144,9 +144,9 @@ def test_a_record_from_the_future_is_left_to_its_own_version(env):
 @pytest.mark.parametrize(
     ("old", "new", "told"),
     [
-        ("0.25.1", "0.35.0", "changed from 0.25.1 to 0.35.0"),
-        ("0.35.0", "0.27.1", "changed from 0.35.0 to 0.27.1"),
-        ("0.35.0", "0.35.0", "was reinstalled"),
+        ("0.25.1", "0.36.0", "changed from 0.25.1 to 0.36.0"),
+        ("0.36.0", "0.27.1", "changed from 0.36.0 to 0.27.1"),
+        ("0.36.0", "0.36.0", "was reinstalled"),
     ],
 )
 def test_revert_after_vllm_changed_puts_no_old_file_back(make_env, old, new, told):
@@ -162,11 +162,11 @@ def test_revert_after_vllm_changed_puts_no_old_file_back(make_env, old, new, tol
 def test_apply_after_an_upgrade_just_works(make_env):
     env = make_env("0.25.1")
     env.cli("apply")
-    env.install("0.35.0")
+    env.install("0.36.0")
     upgraded = snapshot(env.package)
     env.cli("apply")
-    assert env.status()["host_version"] == "0.35.0"
-    assert len(list((env.private / "backups").iterdir())) == 9
+    assert env.status()["host_version"] == "0.36.0"
+    assert len(list((env.private / "backups").iterdir())) == 11
     env.cli("revert")
     assert snapshot(env.package) == upgraded
 
@@ -312,7 +312,7 @@ def test_a_read_only_install_is_refused_before_any_change(env, monkeypatch):
 
 def test_dropped_options_are_told_and_status_advises_keeping_them(env):
     env.cli("apply", "--half-reads")
-    env.install("0.35.0")
+    env.install("0.36.0")
     assert "Run `apply --half-reads` again" in env.status(expect=3)["notes"][0]
     said = env.cli("apply", "--mode", "plugin")
     assert "add --half-reads" in said and "add --mode file" in said

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import sys
+from types import ModuleType
 from types import SimpleNamespace as Bag
 from unittest import mock
 
@@ -14,50 +15,44 @@ import torch
 import gdn_decode
 from gdn_decode import tuning
 from gdn_decode.attention.schedules import DRAFTS, ONE, PROMPTS, VARIANTS
-from gdn_decode.schedule import H100, Gpu
-from gdn_patch.hosts import vllm
+from gdn_patch.hosts.vllm import names
 from gdn_patch.measure.attention.layer import Inputs, Layer
-from gdn_patch.server import fallback, rebind
-from gdn_patch.server.seam import Loaded
-from gdn_patch.server.vllm import attention, attention_choice, served
-from support import stub_worker, stubs
+from gdn_patch.server import patching
+from gdn_patch.server.states import STATES
+from gdn_patch.server.vllm import attention
+from support import stubs
 from support.numerics import DEVICE, FP16, assert_close
+from support.plain_layer import as_patched
 
 SWITCH, LAYER = "GDN_DECODE_ATTENTION", Layer(4, 2, 64, FP16, block=16)
-TRITON, FLASH_2, FLASH_3 = map(vllm.attention_rival, (None, 2, 3))
-HOPPER = Gpu("cuda", 90, 32, H100)
+TRITON, FLASH_2, FLASH_3 = map(names.attention_rival, (None, 2, 3))
 
 
 @pytest.fixture(autouse=True)
 def afresh():
-    fallback.forget()
-    attention_choice.made.clear()
-    with mock.patch.dict(os.environ), mock.patch.dict(tuning.users()):
+    with as_patched("0.36.0"), mock.patch.dict(os.environ), mock.patch.dict(tuning.users()):
         yield
-    fallback.forget()
-    attention_choice.made.clear()
-    attention_choice.in_graphs.clear()
 
 
 def as_vllm_calls(x):
-    names = {
+    theirs = {
         "k_cache": "k",
         "v_cache": "v",
         "seq_lens": "seqused_k",
         "max_query_len": "max_seqlen_q",
     }
-    call = {names.get(name, name): x[name] for name in x if name not in ("window", "sinks")}
+    call = {theirs.get(name, name): x[name] for name in x if name not in ("window", "sinks")}
     return call | {"causal": True, "window_size": (-1, -1), "softcap": 0, "softmax_scale": 0.125}
 
 
 class Seam:
     """With spies for both kernels."""
 
-    def __init__(self, name=vllm.UNIFIED, stock=None, **fixed):
+    def __init__(self, name=names.UNIFIED, stock=None, **fixed):
         self.stock, self.fixed = mock.Mock(return_value="stock"), fixed
-        namespace = {name: stock or stubs.as_vllms(name, self.stock)}
-        attention.attach_to(name)(Loaded(vllm.VLLM, stub_worker.ROW, [], namespace))
-        self.function = namespace[name]
+        setattr(backend := ModuleType("backend"), name, stock or stubs.as_vllms(name, self.stock))
+        attention._install(backend, name)
+        self.function = getattr(backend, name)
 
     def takes(self, requests=1, queries=1, **changes):
         call = as_vllm_calls(Inputs(LAYER, DEVICE).batch([queries] * requests, [20] * requests))
@@ -77,9 +72,7 @@ def tune(variant, **by_rival):
 
 @pytest.fixture
 def gdn_layer():
-    layer = type("Layer", (), {"__init__": served.layer_init(lambda _: None)})()
-    yield layer
-    served.gdn_layers.clear()
+    STATES.has_gdn_layers = True
 
 
 def _anything_else(**known):
@@ -87,30 +80,30 @@ def _anything_else(**known):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("version", ["0.18.0", "0.25.1", "0.35.0"])  # one for each cache layout
-@pytest.mark.parametrize("role", [vllm.TRITON_BACKEND, vllm.FLASH_BACKEND])
+@pytest.mark.parametrize("version", ["0.18.0", "0.25.1", "0.36.0"])  # one for each cache layout
+@pytest.mark.parametrize("role", [names.TRITON_BACKEND, names.FLASH_BACKEND])
 def test_a_backend_gets_the_right_result_from_ours(make_env, monkeypatch, version, role):
     env, layer = make_env(version), Layer(4, 2, 64, FP16, block=16, window=9, sinks=True)
     x = Inputs(layer, DEVICE).batch([1, 3], [30, 12])
     exact = gdn_decode.reference.paged_attention(**x | {"out": x["out"].double(), "scale": 0.2})
     k, v = x["k_cache"], x["v_cache"]
-    halves = 0 if (version, role) == ("0.18.0", vllm.FLASH_BACKEND) else 1
+    halves = 0 if (version, role) == ("0.18.0", names.FLASH_BACKEND) else 1
     cache = (
         torch.cat([k, v], 3).transpose(1, 2) if version > "0.26" else torch.stack([k, v], halves)
     )
-    name = vllm.FLASH if role == vllm.FLASH_BACKEND else vllm.UNIFIED
+    name = names.FLASH if role == names.FLASH_BACKEND else names.UNIFIED
     real = dict.fromkeys(
         ("AttentionImpl", "VllmJitKernel"),
         type("Base", (), {"__class_getitem__": classmethod(lambda c, _: c)}),
     )
     real |= {"canonicalize_singleton_dim_strides": lambda tensor: tensor}
-    with stub_worker.among_stubs(env, monkeypatch), mock.patch.dict(stubs.REAL, real):
+    with stubs.around(env, monkeypatch), mock.patch.dict(stubs.REAL, real):
         os.environ[SWITCH] = "1"
         sys.meta_path.insert(0, stubs.Finder("vllm.v1.attention.ops"))
-        backend = vars(importlib.import_module(env.row.modules[role]))
-        backend[name] = stubs.as_vllms(name, stock := mock.Mock())
-        attention.attach_to(name)(Loaded(vllm.VLLM, env.row, [], backend))
-        impl = object.__new__(rebind.class_with(backend, "_forward_encoder_attention"))
+        backend = importlib.import_module(env.row.modules[role])
+        setattr(backend, name, stubs.as_vllms(name, mock.Mock()))
+        attention._install(backend, name)
+        impl = object.__new__(patching.class_with(backend, "_forward_encoder_attention"))
         vars(impl).update(
             **{"scale": 0.2, "sliding_window": (8, 0), "sinks": x["sinks"], "head_size": 64},
             **{"attn_type": "decoder", "kv_cache_dtype": "auto", "num_kv_heads": 2},
@@ -126,7 +119,6 @@ def test_a_backend_gets_the_right_result_from_ours(make_env, monkeypatch, versio
         )
         scales = _anything_else(**{f"_{n}_scale": x["sinks"][0].float() for n in "qkv"})
         impl.forward(scales, x["q"], None, None, cache, metadata, x["out"])
-    assert not stock.called
     assert_close(x["out"], exact, 1, 3e-4)
 
 
@@ -144,7 +136,7 @@ def test_a_served_model_gets_it_where_it_won_against_that_backend(gdn_layer):
         tune(variant, **dict.fromkeys((TRITON, FLASH_2, FLASH_3), 0))
     tune(ONE, **{TRITON: 8, FLASH_2: 4, FLASH_3: 2})
     tune(DRAFTS, **{TRITON: 1, FLASH_2: 1, FLASH_3: 0})
-    seams = Seam(), Seam(vllm.FLASH, fa_version=2), Seam(vllm.FLASH, fa_version=3)
+    seams = Seam(), Seam(names.FLASH, fa_version=2), Seam(names.FLASH, fa_version=3)
     assert [[s.takes(n) for n in (2, 3, 5, 9)].count(True) for s in seams] == [3, 2, 1]
     assert [[s.takes(1, n) for n in (2, 4, 5, 17)].count(True) for s in seams] == [2, 2, 0]
 
@@ -156,6 +148,8 @@ def test_both_kernels_are_warmed_if_each_has_steps(gdn_layer):
     assert not seam.takes(1, 17) and not seam.ours.called
     seam.stock.reset_mock()
     assert seam.takes() and seam.takes() and seam.stock.call_count == 1
+    STATES.warming_up = True  # vLLM measures the memory that either may take
+    assert seam.takes() and seam.stock.call_count == 2
 
 
 @pytest.mark.parametrize(
@@ -186,39 +180,27 @@ def test_batch_invariance_and_another_plugins_function_stay(caplog):
 
 def test_a_layout_that_ours_refuses_goes_to_the_host_with_one_warning(caplog):
     os.environ[SWITCH] = "1"
-    seam, call = Seam(vllm.FLASH), as_vllm_calls(Inputs(LAYER, DEVICE).batch([1], [20]))
+    seam, call = Seam(names.FLASH), as_vllm_calls(Inputs(LAYER, DEVICE).batch([1], [20]))
     assert seam.function(**call) is call["out"]
     assert [seam.function(**call | {"v": call["v"][..., :32]}) for _ in range(2)] == ["stock"] * 2
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 
-def test_the_switch_keeps_it_out_of_a_server(env):
+@pytest.mark.parametrize(
+    ("name", "switch"), [("paged attention", SWITCH), ("experts", "GDN_DECODE_MOE")]
+)
+def test_a_switch_keeps_its_feature_out_of_a_server(env, name, switch):
     env.cli("apply")
-    assert "paged attention" in env.status()["replaced"]
-    assert env.status(**{SWITCH: "0"})["not_replaced"] == {"paged attention": f"{SWITCH} is 0"}
-
-
-def test_figures_hold_only_for_their_own_gpu_and_heads():
-    def verdict(gpu, HQ=16, **changes):
-        sizes = {"get_num_attention_heads": lambda _: HQ, "get_num_kv_heads": lambda _: 4}
-        sizes |= {"get_head_size": lambda: 256, "dtype": torch.bfloat16}
-        config = stub_worker.config(**{f"model__{n}": x for n, x in sizes.items()}, **changes)
-        return attention_choice.verdict(mock.Mock(vllm_config=config), gpu)
-
-    assert verdict(HOPPER).is_on and FLASH_3 in verdict(HOPPER).why
-    assert TRITON in verdict(HOPPER, attention__backend=Bag(name="TRITON_ATTN")).why
-    assert "only the backends" in verdict(HOPPER, attention__backend=Bag(name="FLASHINFER")).why
-    assert "only the backends" in verdict(Gpu("cuda", 100, 32, "B200")).why
-    for other in (verdict(HOPPER, HQ=20), verdict(HOPPER._replace(name="NVIDIA H20"))):
-        assert not other.is_on and "no figures" in other.why
-    assert verdict(None).state == "undecided"
+    assert name in env.status()["replaced"]
+    found = env.status(**{switch: "0"})
+    assert found["not_replaced"] == {name: f"{switch} is 0"} and not found["shortfall"]
 
 
 def test_it_notes_the_graphs_in_which_the_host_took_no_call(monkeypatch):
     monkeypatch.setenv(SWITCH, "1")
     seam = Seam()
-    assert seam.takes(4) and not attention_choice.in_graphs
-    monkeypatch.setattr(attention, "_is_captured", lambda _: True)
+    assert seam.takes(4) and not attention.in_graphs
+    monkeypatch.setattr(attention, "in_capture", lambda _: True)
     assert seam.takes(1) and seam.takes(2) and not seam.takes(2, softcap=30) and seam.takes(2)
     assert not seam.takes(3, softcap=30)
-    assert attention_choice.in_graphs == {1: True, 2: False, 3: False}
+    assert attention.in_graphs == {1: True, 2: False, 3: False}

@@ -17,10 +17,10 @@ def test_status_at_a_glance(env):
     assert "`apply` would replace: packed decode" in env.cli("status", expect=1)
     env.cli("apply")
     said = env.cli("status")
-    assert all(s in said for s in ("Patched", f"vLLM 0.35.0 at {env.package}", "file mode"))
+    assert all(s in said for s in ("Patched", f"vLLM 0.36.0 at {env.package}", "file mode"))
     found = env.status()
     assert (found["format"], found["state"], found["python"]) == (1, "patched", str(env.python))
-    assert found["replaced"]["packed decode"] == "same code as vLLM 0.35.0"
+    assert found["replaced"]["packed decode"] == "same code as vLLM 0.36.0"
     assert "own CUDA kernel" in said
     assert "own CUDA kernel" not in env.cli("status", VLLM_GDN_DECODE_KERNEL="triton")
 

@@ -66,7 +66,7 @@ def test_triton_is_judged_by_what_python_would_import(env, version, blocked):
 def test_metadata_that_is_not_utf_8(env):
     with next(env.site.glob("vllm-*/METADATA")).open("ab") as metadata:
         metadata.write("Björn".encode("latin-1"))
-    assert "Patched vLLM 0.35.0" in env.cli("apply")
+    assert "Patched vLLM 0.36.0" in env.cli("apply")
     assert env.serve()["ours"]
 
 

@@ -5,11 +5,13 @@ import torch
 
 import gdn_decode
 from gdn_decode.delta_rule.schedule import Schedule
-from gdn_patch.hosts import vllm
+from gdn_patch.features import PACKED_DECODE
+from gdn_patch.hosts.vllm import names
 from gdn_patch.measure.delta_rule.layer import Layer
 from gdn_patch.server import fallback
 from support.envs import our_path
 from support.numerics import Inputs, cloned, same_bits
+from support.plain_layer import as_patched
 
 pytestmark = pytest.mark.download
 
@@ -56,14 +58,14 @@ def test_failed_launches_cost_one_warning(env, prefix, spared, error):
     assert error in line and served["values"] == pytest.approx(stock["values"], abs=1e-5)
     if (prefix, spared) == ("gdn_", 0):
         assert (served["kernels"], served["values"]) == (stock["kernels"], stock["values"])
-    assert ("gdn_decode_replay_kernel" in served["kernels"]) == (prefix != "gdn_")
+    assert served["kernels"].count("gdn_decode_step_kernel") == (
+        2 if "tokens" in prefix else spared // 2
+    )
 
 
-@pytest.mark.parametrize(
-    "name", [vllm.CONV, vllm.PACKED, vllm.TOKENS, vllm.REPLAY, vllm.DECODE, vllm.REARRANGE]
-)
+@pytest.mark.parametrize("name", [names.CONV, names.PACKED, names.TOKENS, names.DECODE, names.CORE])
 def test_another_plugins_function_runs_whichever_came_first(env, name):
-    is_method = name in (vllm.DECODE, vllm.REARRANGE)
+    is_method = name in (names.DECODE, names.CORE)
     code = PLUGIN.format(owner="layer" + ".QwenGatedDeltaNetAttention" * is_method, name=name)
     again = "import gdn_patch; gdn_patch.patch()"
     theirs = env.serve("every path", then=code)["values"]
@@ -71,8 +73,7 @@ def test_another_plugins_function_runs_whichever_came_first(env, name):
     for order in ({"first": code}, {"then": code + again}):
         served = env.serve("layer first", "patch", "every path", PYTHONPATH=our_path(), **order)
         assert served["ours"] and served["values"] == pytest.approx(theirs, abs=1e-5)
-        # Nothing of ours stands between the layer and its replay function.
-        assert any(f"replaced {name}" in line for line in warnings(served)) == (name != vllm.REPLAY)
+        assert any(f"replaced {name}" in line for line in warnings(served))
 
 
 def test_another_plugins_triton_kernel_is_not_bypassed(env):
@@ -80,12 +81,12 @@ def test_another_plugins_triton_kernel_is_not_bypassed(env):
     code = f"""
 import sys, types
 home = sys.modules[{env.row.modules["fla"]!r}]
-kernel = home.{vllm.PACKED}_kernel
+kernel = home.{names.PACKED}_kernel
 kernel.fn = types.FunctionType(kernel.fn.__code__, vars(home) | dict(__name__="theirs"))
 kernel.run = lambda *_, **__: launched.append("theirs")
 """
     served = env.serve(then=code)
-    assert served["kernels"][1:] == ["theirs"] and f"replaced {vllm.PACKED}" in warnings(served)[0]
+    assert served["kernels"][1:] == ["theirs"] and f"replaced {names.PACKED}" in warnings(served)[0]
 
 
 @pytest.mark.gpu
@@ -93,10 +94,8 @@ def test_a_schedule_that_outgrows_shared_memory_leaves_the_call_to_the_host(capl
     monkeypatch.setattr("triton.compiler.compiler.max_shared_mem", lambda _: 99 << 10)  # an RTX's
     x = Inputs(Layer(1, 1, 256, 256), "cuda").replay(2)
     before, ours = cloned(x), gdn_decode.fused_recurrent_gated_delta_rule_replayssm
-    call = fallback.or_stock(vllm.VLLM, vllm.REPLAY_DECODE, ours, lambda **_: "stock")
-    with gdn_decode.replay.launcher.held_to(Schedule(256, 1, 8)):
-        assert call(**x) == call(**x) == "stock"
-    fallback.forget()
+    with gdn_decode.replay.launcher.held_to(Schedule(256, 1, 8)), as_patched("0.36.0"):
+        assert [fallback.attempt(PACKED_DECODE, ours, **x) for _ in range(2)] == [None, None]
     (record,) = caplog.records
     assert "shared memory" in record.message
     assert all(same_bits(t, before[name]) for name, t in x.items() if torch.is_tensor(t))

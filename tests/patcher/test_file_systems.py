@@ -94,7 +94,7 @@ def test_a_wheel_over_a_patched_checkout_leaves_no_block_there(env, tmp_path):
     before = snapshot(checkout)
     env.cli("apply")
     (env.site / "editable.pth").unlink()
-    env.install("0.35.0")
+    env.install("0.36.0")
     env.cli("apply")
     assert snapshot(checkout) == before
 

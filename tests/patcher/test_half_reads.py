@@ -1,11 +1,9 @@
-"""Turning them on, and what keeps vLLM away from a split slot. test_ledger.py has the folds."""
+"""Turning them on, and what keeps vLLM away from a split slot."""
 
 import pytest
 
-from gdn_patch.hosts import vllm
+from gdn_patch.hosts.vllm import VLLM
 from support.envs import edit
-
-ROW = vllm.VLLM.rows[-1]
 
 
 @pytest.mark.download
@@ -54,12 +52,13 @@ def test_on_a_vllm_that_cannot_use_them(make_env):
         ("state cache", "def _needs_internal_checkpoint(", "def _needs_internal_checkpoint(x, "),
     ],
 )
-def test_no_force_puts_them_beside_other_code_that_could_read_a_slot(env, role, old, new):
-    path = vllm.VLLM.source_path(env.package, ROW.modules[role])
+def test_no_force_puts_them_beside_other_code_that_could_read_a_slot(make_env, role, old, new):
+    env = make_env("0.35.0")
+    path = VLLM.source_path(env.package, env.row.modules[role])
     edit(path, old, new)
     said = env.cli("apply", "--half-reads", "--force", expect=1)
     assert "cannot use half reads" in said and path.name in said
     assert role != "scheduler" or "definition of Scheduler" in said
     plain = env.cli("apply")
-    assert "+ replay decode" in plain and ("+ quiet allocation" in plain) != (role == "state cache")
+    assert "+ packed decode" in plain and ("+ quiet allocation" in plain) != (role in ("state cache", "scheduler"))
     assert "+ deferred writes" not in plain and "+ speculation with replay" not in plain

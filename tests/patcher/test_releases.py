@@ -1,5 +1,6 @@
 """The real sources of one release for each row of the table, run through the real layer."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -8,12 +9,21 @@ from packaging.version import Version
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import fingerprint, locate
 from gdn_patch.install.compatibility import check_compatibility
-from scripts.add_release import fingerprints
-from scripts.host_sources import fetch
+from scripts.add_release import diffs, sources_of
 
 pytestmark = pytest.mark.download
 
-RELEASES = ["0.18.0", "0.19.1", "0.21.0", "0.22.1", "0.23.0", "0.25.1", "0.27.1", "0.35.0"]
+RELEASES = [
+    "0.18.0",
+    "0.19.1",
+    "0.21.0",
+    "0.22.1",
+    "0.23.0",
+    "0.25.1",
+    "0.27.1",
+    "0.35.0",
+    "0.36.0",
+]
 
 
 def test_these_releases_cover_every_row():
@@ -23,12 +33,20 @@ def test_these_releases_cover_every_row():
 
 
 def test_every_minor_release_is_in_the_table():
-    assert {Version(version).minor for version in VLLM.tested_releases()} == set(range(18, 36))
+    assert {Version(version).minor for version in VLLM.tested_releases()} == set(range(18, 37))
 
 
 @pytest.mark.parametrize("version", RELEASES)
 def test_the_stored_fingerprints_are_current(version):
-    assert fingerprints(VLLM, version, fetch("vllm", version)) == VLLM.tested_releases()[version]
+    assert sources_of(VLLM, version).fingerprints == VLLM.tested_releases()[version]
+
+
+def test_adding_a_release_prints_each_change_under_a_feature_that_relies_on_it():
+    old, new = sources_of(VLLM, "0.35.0"), sources_of(VLLM, "0.36.0")
+    parts = "\n".join(diffs(old, new)).split("\n=== ")
+    (allocation,) = (part for part in parts if part.startswith("quiet allocation: "))
+    assert re.search(r"^-.*distinct_specs(.*\n)+?\+.*kv_cache_specs", allocation, re.M)
+    assert not any(part.startswith("packed decode") for part in parts) and not [*diffs(new, new)]
 
 
 def test_only_a_file_that_differs_from_the_release_is_parsed(env):
@@ -52,12 +70,12 @@ def test_the_layer_runs_ours_and_gets_stocks_results_in_both_modes(make_env, ver
         served = env.serve("every path")
         # The first step warms up the fused kernel on padding, and runs the separate ones.
         kernels = ["step", "conv", "packed", "step", "tokens"]
-        kernels += ["replay", "replay"] if "replay" in env.row.modules else []
         assert [name.split("_")[2].replace("1d", "") for name in served["kernels"]] == kernels
         assert served["backend"] and not served["imported"]
         assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
         (line,) = served["log"]
         assert f"vLLM {version} ({mode} mode) replaced: packed decode" in line
+        assert (f"With vLLM {version} you do not get" in line) == (version < "0.35")
         assert "fuses conv and recurrence" in served["fusing"][0]
     env.cli("revert")
     assert env.snapshot() == before

@@ -3,8 +3,7 @@
 import pytest
 
 from gdn_patch.hosts.sglang import SGLANG
-from scripts.add_release import fingerprints
-from scripts.host_sources import fetch
+from scripts.add_release import sources_of
 from support.envs import Env, edit, run
 
 pytestmark = pytest.mark.download
@@ -19,7 +18,7 @@ def env(tmp_path):
 
 @both_releases
 def test_the_stored_fingerprints_are_current(version):
-    found = fingerprints(SGLANG, version, fetch("sglang", version))
+    found = sources_of(SGLANG, version).fingerprints
     assert found == SGLANG.tested_releases()[version]
 
 

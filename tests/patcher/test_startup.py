@@ -61,7 +61,7 @@ def test_with_one_block_gone_the_others_do_nothing(env):
 def test_the_plugin_survives_upgrades_and_checks_each_one(make_env):
     env = make_env("0.21.0")
     env.cli("apply", "--mode", "plugin")
-    env.install("0.35.0")
+    env.install("0.36.0")
     assert env.serve()["ours"]
     assert "the patch still holds" in env.status()["notes"][0]
     edit(env.fla, "tl.sigmoid(b_val)", "2 * tl.sigmoid(b_val)")

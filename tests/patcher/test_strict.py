@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from gdn_patch.board import Verdict
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import forecast
+from gdn_patch.verdicts import Verdict
 from support.envs import edit, run_cli_here
 
 pytestmark = pytest.mark.download
@@ -38,6 +38,28 @@ def test_so_it_does_if_an_upgrade_took_a_part_away(env):
     assert "metrics stays stock" in env.status(expect=5, **STRICT)["obstacles"][0]
 
 
+def test_the_first_line_says_what_is_lost_and_what_to_install(env, make_env):
+    for command in ("apply", "status"):
+        assert "in part" not in env.cli(command, *["--require-all"] * (command == "apply"))
+    env.cli("apply", "--mode", "plugin")
+    edit(VLLM.source_path(env.package, env.row.modules["planner"]), "align_block_size(", "align_block_size(*_, ")
+    env.relabel("0.37.0")
+    lost = "With vLLM 0.37.0 you do not get: faster large batches (deferred writes, "
+    status = env.cli("status")
+    assert "holds only in part" in status
+    for said in (status, env.serve()["log"][0], env.cli("apply")):
+        first = said.splitlines()[0]
+        assert lost in first and "install vLLM 0.36.0 as published, or a newer gdn-decode" in first
+    env.cli("revert")
+    before = env.snapshot()
+    assert lost in env.cli("apply", "--require-all", expect=1)
+    assert lost in env.cli("apply", expect=1, **STRICT) and env.snapshot() == before
+
+    old = make_env("0.27.1", "old")
+    assert old.cli("apply", **STRICT).splitlines()[0].endswith("install vLLM 0.36.0.")
+    assert "faster speculation" in old.cli("apply", "--require-all", expect=1)
+
+
 def ask(env, *arguments, **options):
     return forecast_of(env, "--json", *arguments, **options)
 
@@ -65,4 +87,4 @@ def test_status_says_why_it_has_no_answer(env):
     env.cli("apply", "--mode", "plugin")
     assert "No module named" in forecast_of(env, "m", expect=5)
     env.install("0.27.1")
-    assert "in vLLM 0.35" in forecast_of(env, "m")
+    assert "known only where" in forecast_of(env, "m")

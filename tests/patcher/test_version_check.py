@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from gdn_patch.hosts.vllm import PACKED, VLLM
+from gdn_patch.hosts.vllm import VLLM
+from gdn_patch.hosts.vllm.names import PACKED
 from support.envs import edit
 
 pytestmark = pytest.mark.download
@@ -27,11 +28,11 @@ def test_too_old_is_refused_even_by_force(make_env):
 
 
 @pytest.mark.parametrize(
-    "version", ["0.36.0", "0.35.1rc1.dev7+gabc123", "0.1.dev9001", "0.0.0+my", "custom"]
+    "version", ["0.37.0", "0.35.1rc1.dev7+gabc123", "0.1.dev9001", "0.0.0+my", "custom"]
 )
 def test_an_unseen_version_with_tested_code_goes_in(env, version):
     env.relabel(version)
-    assert "packed decode: same code as vLLM 0.35.0" in env.cli("apply")
+    assert "deferred writes: same code as vLLM 0.36.0" in env.cli("apply")
 
 
 def test_a_nightly_gets_the_padding_rule_of_its_code_not_of_its_number(make_env):
@@ -93,7 +94,6 @@ def test_force_does_not_override_a_missing_or_different_function(env, file, old,
         ("0.19.1", "fla", "state_idx < 0", "state_idx < -1", "packed decode"),
         ("0.35.0", "fla", "state_indices=ssm_state_indices", "state_indices=b", "packed decode"),
         ("0.35.0", "tokens", "state_idx > 0", "state_idx >= 0", "speculative and mixed batches"),
-        ("0.35.0", "replay", "state_idx <= 0", "state_idx < 0", "replay decode"),
         ("0.35.0", "conv", "int = NULL_BLOCK_ID", "int = -1", "fused step"),
         ("0.35.0", "conv", "if HAS_NULL_BLOCK:", "if False:", "fused step"),
         ("0.35.0", "layer", "validate_data=False,", "null_block_id=-1,", "fused step"),
@@ -131,13 +131,16 @@ def test_a_moved_module_is_refused(env):
     assert_refused(env, f"{env.layer} is missing", "--force")
 
 
-def test_each_replacement_is_checked_alone_and_prefetch_cannot_be_forced(env):
+def test_each_feature_is_checked_alone_and_not_all_can_be_forced(env):
     edit(env.conv, "tl.extra.cuda.gdc_wait()", "pass")
     said = env.cli("apply", "--force")
     assert "+ packed decode: same code" in said
-    assert "state prefetch stays stock: no tested release matches the definition of causal" in said
+    assert (
+        "lean step stays stock: no tested release matches the definition of causal"
+        in said
+    )
     served = env.serve()
-    assert served["ours"] and "not state prefetch" in served["log"][0]
+    assert served["ours"] and "not lean step" in served["log"][0]
 
 
 @pytest.mark.parametrize("mode", ["file", "plugin"])

@@ -1,8 +1,6 @@
 """Checks, on a real vLLM's cache manager, that each call that we skip would have done nothing."""
 
-import itertools
-import random
-from collections import Counter, deque
+from collections import Counter
 
 
 def audit(manager):
@@ -27,91 +25,3 @@ def audit(manager):
     groups.get_num_blocks_to_allocate = lambda **x: made.append(1) or count_blocks(**x)
     manager.allocate_slots = allocate_slots
     return counts
-
-
-def make_manager(caching, drafts, retention, hashes, hash_size=16, kind="GDN_ATTN"):
-    import torch
-    from vllm.v1 import kv_cache_interface as kv
-    from vllm.v1.core import single_type_kv_cache_manager as kinds
-    from vllm.v1.core.kv_cache_manager import KVCacheManager
-
-    def group(spec, owner, *params):
-        config = kv.ManagerConfig(owner, owner.Params(*params))
-        return kv.KVCacheGroup({str(spec): spec}, config, spec.block_size)
-
-    attention = kv.AttentionSpec(16, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    kind = kv.MambaAttentionBackendEnum[kind]
-    state = kv.MambaSpec(16 if caching else 256, ((1,),), (torch.float32,), mamba_type=kind)
-    groups = [
-        group(attention, kinds.FullAttentionManager),
-        group(state, kinds.MambaManager, caching, drafts, 1, 4),
-    ]
-    config = kv.KVCacheConfig(30, [], groups, prefix_cache_retention_interval=retention)
-    return KVCacheManager(
-        *(config, 256, state.block_size, hash_size),
-        **{"enable_caching": caching, "num_hash_lookahead_tokens": hashes},
-    )
-
-
-def serve(manager, drafts, hashes, lag, draw):
-    """As a scheduler that is `lag` steps ahead of the results, with too few blocks."""
-    from vllm.sampling_params import SamplingParams
-    from vllm.utils.hashing import sha256
-    from vllm.v1.core import kv_cache_utils
-    from vllm.v1.request import Request, RequestStatus
-
-    kv_cache_utils.init_none_hash(sha256)
-    hasher = kv_cache_utils.get_request_block_hasher(16, sha256, hashes)
-    waiting, running, results = deque(), [], deque()
-    for number in range(10):
-        prompt = [number % 2] * draw.randint(1, 50)
-        waiting.append(Request(str(number), prompt, SamplingParams(), None, block_hasher=hasher))
-
-    def leave(request):
-        running.remove(request)
-        manager.free(request)
-        request.status, request.num_computed_tokens = RequestStatus.PREEMPTED, 0
-        request.num_in_flight_tokens = 0
-        for step in results:
-            step.pop(request, None)
-
-    for _ in range(250):
-        manager.new_step_starts()
-        step = {}
-        for request in list(running):
-            new = 1 + draw.randint(0, drafts)
-            if manager.allocate_slots(request, new, num_lookahead_tokens=drafts):
-                step[request] = new, draw.randint(0, new - 1)  # and how many are rejected
-            else:
-                leave(request)
-                waiting.appendleft(request)
-        if waiting:
-            hit, known, _ = manager.get_computed_blocks(request := waiting[0])
-            new = request.num_tokens - known
-            if manager.allocate_slots(request, new, known, hit, num_lookahead_tokens=drafts):
-                request.status, request.num_computed_tokens = RequestStatus.RUNNING, known
-                running.append(waiting.popleft())
-                step[request] = new, None
-        for request, (new, _) in step.items():
-            request.num_computed_tokens += new
-            request.num_in_flight_tokens += new
-        results.append(step)
-        for request, (new, rejected) in results.popleft().items() if len(results) > lag else ():
-            request.num_in_flight_tokens -= new
-            request.num_computed_tokens -= rejected or 0
-            request.append_output_token_ids([0] * (1 if rejected is None else new - rejected))
-            if request.num_output_tokens > 60:
-                leave(request)
-
-
-def audit_many():
-    """The counts of each set-up, and whether we stay out of those that are not covered."""
-    found = []
-    for caching, drafts, retention, hashes, lag in itertools.product(
-        (True, False), (0, 3), (0, None), (0, 5), (0, 1)
-    ):
-        if caching or not (retention is None or hashes):
-            found.append(audit(manager := make_manager(caching, drafts, retention, hashes)))
-            serve(manager, drafts, hashes, lag, random.Random(len(found)))
-    others = make_manager(True, 0, 0, 0, hash_size=4), make_manager(True, 0, 0, 0, kind="MAMBA2")
-    return {"counts": found, "left": ["allocate_slots" not in vars(other) for other in others]}

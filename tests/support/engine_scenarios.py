@@ -1,71 +1,26 @@
-"""Drives a real vLLM engine step by step: engine_scenarios.py JOB_JSON RESULT_FILE"""
+"""Runs scenarios on a real engine with a GPU: engine_scenarios.py JOB_JSON RESULT_FILE"""
 
 import json
-import random
+import os
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
-import cache_audit
 import torch
-import vllm
 
 import gdn_decode
 import gdn_patch
-from benchmarks import baselines
-from gdn_patch.server.vllm import (
-    boundaries,
-    drafts,
-    folds,
-    layer,
-    lean,
-    repeats,
-    step,
-    switching,
-    trackers,
-)
+from gdn_patch import expert_layer
+from gdn_patch.server.core import deferring, prompts
+from gdn_patch.server.core.layer_core import LayerCore
+from gdn_patch.server.core.rings import Rings
+from gdn_patch.server.vllm import attention, drafts, host, layer, steps
+from gdn_patch.server.vllm.engine import graph_sizes, step_reuse
+from gdn_patch.settings import disabled
+from support import cache_audit, faults
+from support.driver import Driver
 
-VOCABULARY = 256
-
-
-class Driver:
-    def __init__(self, model, options):
-        self.engine = vllm.LLM(model, **options).llm_engine
-        self.scheduler = self.engine.engine_core.engine_core.scheduler
-        self.block = self.scheduler.cache_config.block_size
-        always_drafts = options.get("speculative_config", {}).get("method") == "mtp"
-        self.decode_tokens = 1 + always_drafts * self.engine.vllm_config.num_speculative_tokens
-        self.random, self.outputs, self.tokens_at_once = random.Random(0), {}, [0] * 17
-
-    def prompt(self, length):
-        return self.random.choices(range(VOCABULARY), k=length)
-
-    def add(self, prompt, tokens, **more):
-        name = str(self.random.random())
-        options = vllm.SamplingParams(
-            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, logprobs=0, **more
-        )
-        ranked = self.engine.vllm_config.scheduler_config.policy == "priority"
-        priority = int(name[-1]) if ranked else 0
-        self.engine.add_request(name, {"prompt_token_ids": prompt}, options, priority=priority)
-        return name
-
-    def run(self, steps=10_000):
-        for _ in range(steps):
-            if not self.engine.has_unfinished_requests():
-                break
-            for output in self.engine.step():
-                known = self.outputs.get(output.request_id, {"tokens": []})["tokens"]
-                answer = output.outputs[0]
-                pairs = zip(answer.token_ids, answer.logprobs, strict=True)
-                self.outputs[output.request_id] = {
-                    "prompt": list(output.prompt_token_ids),
-                    "tokens": list(answer.token_ids),
-                    "logprobs": [step[token].logprob for token, step in pairs],
-                    "cached": output.num_cached_tokens,
-                }
-                self.tokens_at_once[len(answer.token_ids) - len(known)] += 1
+FOR_SET_UPS = attention, deferring, expert_layer, faults, graph_sizes
 
 
 def small_and_large_batches(driver):
@@ -102,7 +57,7 @@ def hits_on_a_prompts_checkpoint(driver):
             driver.add(text[:length], 24)
             driver.run(5)
         driver.run()
-    return sum("checkpoint_offsets" in call.kwargs for call in spy.call_args_list)
+    return sum(call.kwargs["checkpoint_offsets"] is not None for call in spy.call_args_list)
 
 
 def long_prompts_in_chunks(driver):
@@ -130,7 +85,7 @@ def stock_takes_every_other_step(driver):
     with mock.patch.object(driver.scheduler, "max_num_scheduled_tokens", driver.block + 20):
         for _ in range(4):
             driver.run(1)
-            with mock.patch.object(lean, "host_is_faster", return_value=True) as spy:
+            with mock.patch.object(prompts, "host_is_faster", return_value=True) as spy:
                 driver.run(1)
             left += spy.call_count
         driver.run()
@@ -141,10 +96,10 @@ def one_token_chunks(driver):
     driver.add(driver.prompt(20), 60)
     driver.run(4)
     driver.add(driver.prompt(24), 24)
-    for budget, steps in ((16, 1), (1, 5)):
+    for budget, count in ((16, 1), (1, 5)):
         budget += driver.decode_tokens  # for the first request
         with mock.patch.object(driver.scheduler, "max_num_scheduled_tokens", budget):
-            driver.run(steps)
+            driver.run(count)
     driver.run()
 
 
@@ -170,34 +125,14 @@ def aborts(driver):
 
 
 def streaming_input(driver):
-    """Sessions take further input in mid-cycle. Below the output processor, which joins them."""
-    engine, core = driver.engine, driver.engine.engine_core
-    texts = {f"{driver.random.random()}": [] for _ in range(6)}
-    options = vllm.SamplingParams(
-        temperature=0, max_tokens=12, ignore_eos=True, detokenize=False, logprobs=0
-    )
-    for turn, lengths in enumerate([(20,) * 6, (1, 2, 9) * 2, (9, 1, 2) * 2]):
-        for name, length in zip(texts, lengths, strict=True):
-            prompt = {"prompt_token_ids": (more := driver.prompt(length))}
-            inputs = name, prompt, options, ("generate",)
-            texts[name] = texts[name][:-1] + more  # vLLM drops the last token that it sampled
-            driver.outputs[name, turn] = {"prompt": texts[name][:], "tokens": [], "logprobs": []}
-            core.add_request(engine.input_processor.process_inputs(*inputs, resumable=True))
-        for _ in range(20):
-            for output in core.get_output().outputs:
-                found = driver.outputs[output.request_id, turn]
-                found["tokens"] += output.new_token_ids
-                found["logprobs"] += [float(row[0]) for row in output.new_logprobs.logprobs]
-                texts[output.request_id] += output.new_token_ids
-    core.abort_requests(list(texts))
-    for _ in range(3):
-        core.get_output()
+    """Sessions take further input in mid-cycle."""
+    driver.take_turns([(20,) * 6, (1, 2, 9) * 2, (9, 1, 2) * 2])
     return sum(len(found["tokens"]) == 12 for found in driver.outputs.values())
 
 
 def without_any_fold(scenario):
     def run(driver):
-        with mock.patch.object(folds, "fold"):
+        with mock.patch.object(Rings, "fold"):
             return scenario(driver)
 
     return run
@@ -221,7 +156,7 @@ def hits_on_a_snapshot(driver):
 
 def across_blocks(driver):
     """Together, and then alone. Gives the number of steps that skipped vLLM's copies."""
-    found, is_mid_block = [], boundaries.is_mid_block
+    found, is_mid_block = [], drafts.is_mid_block
 
     def spy(*arguments):
         found.append(is_mid_block(*arguments))
@@ -230,7 +165,7 @@ def across_blocks(driver):
     for short in range(1, 13):
         driver.add(driver.prompt(driver.block - 3 * short), driver.block + 50)
     driver.run()
-    with mock.patch.object(boundaries, "is_mid_block", spy):
+    with mock.patch.object(drafts, "is_mid_block", spy):
         for short in range(40, 44):
             driver.add(driver.prompt(driver.block - short), 80, frequency_penalty=short % 2)
             driver.run()
@@ -239,7 +174,7 @@ def across_blocks(driver):
 
 def steady_decoding(driver):
     """Across the ends of blocks. Gives the number of steps that reused the last one's tables."""
-    with mock.patch.object(repeats, "copy", wraps=repeats.copy) as spy:
+    with mock.patch.object(step_reuse, "copy", wraps=step_reuse.copy) as spy:
         for batch in (1, 3, 12):
             for short in range(batch):
                 driver.add(driver.prompt(driver.block - 9 - 5 * short), 70 + short % 3 * 20)
@@ -249,21 +184,21 @@ def steady_decoding(driver):
 
 def prompts_among_decodes(driver):
     """A prompt's last token comes after a new prompt of 4. Gives the number of such calls."""
-    splits, split_of = [], drafts._split_of
+    splits, split_of = [], steps._drafts
 
     def spy(*arguments):
         splits.append(split_of(*arguments))
         return splits[-1]
 
     with (
-        mock.patch.object(drafts, "_split_of", spy),
+        mock.patch.object(steps, "_drafts", spy),
         mock.patch.object(driver.scheduler.scheduler_config, "long_prefill_token_threshold", 4),
     ):
         for length in (4, 9, 4, 4, 5, 4, 9, 2, 4):
             driver.add(driver.prompt(length), 20)
             driver.run(1)
         driver.run()
-    return sum(not split.in_order for split in splits)
+    return sum(torch.is_tensor(split.tokens) for split in splits)
 
 
 def blocks_of_a_request(driver):
@@ -276,39 +211,50 @@ def blocks_of_a_request(driver):
     return taken
 
 
+def a_tail_as_long_as_a_speculative_step(driver):
+    """Whole blocks, and then as many tokens as a row with drafts has. Again, from the cache."""
+    text = driver.prompt(2 * driver.block + 8)
+    for blocks, more in ((1, 0), (1, 0), (2, 0), (2, 0), (2, 1), (2, -1)):
+        driver.add(text[: blocks * driver.block + driver.step_tokens + more], 12)
+        driver.run(3 if more else 100)
+    driver.run()
+
+
+def many_short_prompts(driver):
+    """Gives the most bytes that a step took, with ours and then with vLLM's prefill."""
+    peaks = []
+    for is_handed_back in (False, True):
+        for _ in range(driver.engine.vllm_config.scheduler_config.max_num_seqs):
+            driver.add(driver.prompt(10), 2)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with mock.patch.object(prompts, "host_is_faster", return_value=is_handed_back):
+            driver.run()
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    return peaks
+
+
 def hits_on_a_snapshot_without_the_fold(driver):
-    fold = trackers._fold
-
-    def copy(layers, source, target, start, count):
-        fold(layers, source, target, start, count.clamp(max=0))
-
-    with mock.patch.object(trackers, "_fold", copy):
+    with faults.snapshots_without_a_fold():
         hits_on_a_snapshot(driver)
 
 
 def one_token_chunks_without_the_fold(driver):
-    with mock.patch.object(trackers, "_fold_resumed_prompts"):
+    with faults.resuming_without_a_fold():
         one_token_chunks(driver)
 
 
-def compiled_variants(
-    names=("packed", "step", "tokens", "replay", "prefill", "verify", "fold", "deferred"),
-):
-    kernels = [kernel for name in names for kernel in getattr(gdn_decode, name).launcher.kernels]
+def compiled_variants(names=("packed", "step", "tokens", "prefill", "verify", "fold", "deferred")):
+    operations = [vars(gdn_decode).get(name) or getattr(gdn_decode.rings, name) for name in names]
+    kernels = [kernel for operation in operations for kernel in operation.launcher.kernels]
     return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
 
 
 def main(job, result):
-    if not job["options"]["gdn_prefill_backend"] and not find_spec("flashinfer"):
-        exec(baselines.NO_KERNEL, {})  # which spoils any step that is left to it
-        job["scenarios"].remove("stock_takes_every_other_step")
+    exec(job["setup"], globals())
     gdn_patch.patch()
-    exec(job["setup"], {"mock": mock, "gdn_decode": gdn_decode, **vars(gdn_patch.server.vllm)})
-    try_kernels, tried = switching._try_kernels, []
-    switching._try_kernels = lambda *x: (
-        try_kernels(*x),
-        tried.append(compiled_variants(["deferred"])),
-    )
+    try_rings, tried = LayerCore.try_rings, []
+    LayerCore.try_rings = lambda *x: (try_rings(*x), tried.append(compiled_variants(["deferred"])))
     driver = Driver(job["model"], job["options"])
     at_start, report = compiled_variants(), {"scenarios": {}}
     speculation_at_start = compiled_variants(["verify", "fold"])
@@ -316,7 +262,10 @@ def main(job, result):
     report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config
     report["replay"] = driver.engine.vllm_config.cache_config.use_replayssm
-    plan = vars(layer.layers_in(driver.engine.vllm_config)[0]).get(step._PLAN)
+    plan = (
+        not disabled(os.environ)
+        and layer.view_of(host.layers_in(driver.engine.vllm_config)[0]).core.fused
+    )
     report["fused_norm"] = getattr(plan, "with_norm", False)
     report["asynchronous"] = driver.engine.vllm_config.scheduler_config.async_scheduling
     report["full_graphs"] = compilation.cudagraph_mode.has_full_cudagraphs()

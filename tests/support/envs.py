@@ -20,10 +20,9 @@ from gdn_patch.cli import app
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import fingerprint
 from scripts.host_sources import fetch
+from support.paths import NO_TUNING, ROOT
 
-ROOT = Path(__file__).parents[2]
 NO_GPU = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-NO_TUNING = str(ROOT / "tests/support/no_tuning.json")
 SPAWN = """
 import multiprocessing, sys
 code = f"import gc; gc.disable(); import json, worker; worker.main(json.loads({sys.argv[1]!r}))"
@@ -204,7 +203,10 @@ def serve(python, row, *actions, model=None):
 def read_report(output):
     report = json.loads(next(s for s in output.splitlines() if s.startswith('{"kernels"')))
     lines = [line for line in output.splitlines() if "gdn-decode " in line]
-    report["fusing"] = [line for line in lines if re.search("gdn-decode (fuses|keeps) conv", line)]
-    report["log"] = [line for line in lines if line not in report["fusing"]]
+    report["fusing"] = [
+        line for line in lines if re.search("gdn-decode (fuses conv|runs without fused step)", line)
+    ]
+    lines = [line for line in lines if "conv or beta is of another kind" not in line]
+    report["log"] = [line for line in lines if line not in report["fusing"] or "WARNING" in line]
     report["ours"] = any(name.startswith("gdn_decode_") for name in report["kernels"])
     return report

@@ -1,5 +1,6 @@
 """Makes Triton's interpreter quicker and steadier. The test of `check` runs it as it comes."""
 
+import sys
 from dataclasses import replace
 
 import triton
@@ -48,3 +49,25 @@ def typed_splat():
         return splat(self, result_type, scalar)
 
     return interpreter.InterpreterBuilder, "create_splat", typed
+
+
+def run_vllms_kernels():
+    """Mends what keeps them from running, in the modules that are loaded by now."""
+    setattr(*typed_splat())
+
+    # The interpreter cannot swap an alias of a builtin for its own, and counts loops in plain ints.
+    index = type("Index", (int,), {"to": lambda self, _: self})
+    for module in [module for name, module in sys.modules.items() if ".ops." in name]:
+        if "chunk" in module.__name__:
+            module.range = lambda *limits: map(index, range(*limits))
+        for name in vars(module).keys() & {"exp", "exp2", "log", "log2"}:
+            setattr(module, name, lambda x, name=name: getattr(triton.language, name)(x))
+
+    # A function that gives the grid expects torch's tensors.
+    run = interpreter.InterpretedFunction.run
+
+    def with_grid(self, *arguments, grid, **named):
+        given = dict(zip(self.arg_names, arguments, strict=False)) | named
+        return run(self, *arguments, grid=grid(given) if callable(grid) else grid, **named)
+
+    interpreter.InterpretedFunction.run = with_grid

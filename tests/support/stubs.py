@@ -37,7 +37,6 @@ REAL = {
     "PAD_SLOT_ID": -1,
     "NULL_BLOCK_ID": 0,
     "is_conv_state_dim_first": lambda: False,
-    "get_replayssm_config": lambda *_, **__: (16, 1, 1, 1),
 }
 
 
@@ -100,3 +99,13 @@ def own_modules(*packages):
 def install():
     sys.meta_path.insert(0, Finder("transformers", *ONLY_READ))  # the first would import `kernels`
     sys.meta_path.append(Finder("vllm", "sglang"))  # asked only for modules that are not on disk
+
+
+@contextlib.contextmanager
+def around(env, monkeypatch):
+    """This process imports the release that `env` holds."""
+    monkeypatch.syspath_prepend(env.site)
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
+    install()
+    with own_modules("vllm", "transformers"):
+        yield

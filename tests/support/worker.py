@@ -5,11 +5,9 @@ import inspect
 import json
 import logging
 import sys
-from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
-import cache_audit
 import interpreter
 import stubs
 import torch
@@ -17,7 +15,6 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction
 
 PACKED = "fused_recurrent_gated_delta_rule_packed_decode"
-REPLAY = "fused_recurrent_gated_delta_rule_replayssm"
 DECODE = "_forward_core_decode_non_spec"
 H, HV, K, V = 1, 2, 16, 16
 D = 2 * H * K + HV * V
@@ -32,7 +29,7 @@ def record_launches():
 
     def recorded(self, *arguments, **options):
         launched.append(self.fn.__name__)
-        options["launch_pdl"] = False  # whatever a stub answered
+        options |= {name: False for name, x in options.items() if isinstance(x, stubs.Anything)}
         return run(self, *arguments, **options)
 
     InterpretedFunction.run = recorded
@@ -51,30 +48,30 @@ def make_layer(module, state_dtype):
     torch.manual_seed(0)
     cache = torch.randn(3, 3, D), torch.randn(3, HV, V, K).to(state_dtype)
     indexed = "virtual_engine" in inspect.signature(getattr(layer_class, DECODE)).parameters
-    layer = SimpleNamespace(
+    layer = object.__new__(layer_class)
+    vars(layer).update(
         kv_cache=[cache] if indexed else cache,
         conv1d=SimpleNamespace(weight=torch.randn(D, 1, 4), bias=None),
-        activation="silu",
-        A_log=torch.randn(HV),
-        dt_bias=torch.randn(HV),
+        **{"activation": "silu", "A_log": torch.randn(HV), "dt_bias": torch.randn(HV)},
         **{"head_k_dim": K, "head_v_dim": V, "key_dim": H * K, "value_dim": HV * V, "tp_size": 1},
-        **{"num_k_heads": H, "num_v_heads": HV, "use_replayssm": False},
+        **{"num_k_heads": H, "num_v_heads": HV, "use_replayssm": False, "hidden_size": 64},
+        **{"prefix": "0", "enable_packed_recurrent_decode": True, "model_config": cache[0]},
         get_state_dtype=lambda: (torch.float32, state_dtype),
+        beta_scale=2,  # no decode reads it, and it spares each run the lean step's trial
     )
-    for name in (DECODE, "rearrange_mixed_qkv"):
-        setattr(layer, name, partial(getattr(layer_class, name), layer))
-    return layer, cache, {"virtual_engine": 0} if indexed else {}
+    return layer, cache
 
 
-def decode(layer, engine):
+def decode(module, layer):
     """Its second row names slot 0: live up to vLLM 0.19, padding from 0.20."""
     indices = torch.tensor([2, 0], dtype=torch.int32)
-    metadata = SimpleNamespace(non_spec_state_indices_tensor=indices, num_actual_tokens=2)
+    metadata = SimpleNamespace(non_spec_state_indices_tensor=indices, spec_sequence_masks=None)
+    vars(metadata).update(num_actual_tokens=2, num_decodes=2, num_prefills=0)
+    context = SimpleNamespace(attn_metadata={"0": metadata}, virtual_engine=0)
+    module.GDNAttentionMetadata, module.get_forward_context = SimpleNamespace, lambda: context
     b, a = torch.randn(3, 2 * HV).chunk(2, dim=1)
     out = torch.zeros(3, HV, V)
-    getattr(layer, DECODE)(
-        mixed_qkv=torch.randn(3, D), b=b, a=a, core_attn_out=out, attn_metadata=metadata, **engine
-    )
+    layer._forward_core(mixed_qkv=torch.randn(3, D), b=b, a=a, core_attn_out=out)
     return out
 
 
@@ -88,26 +85,6 @@ def speculate(module, layer, state):
         num_accepted_tokens=torch.tensor([2]),
         use_qk_l2norm_in_kernel=True,
     )[0]
-
-
-def replay_a_cycle(module, layer, state):
-    rings = torch.zeros(3, HV, 2, V), torch.zeros(3, H, 2, K), torch.zeros(3, HV, 2)
-    for position in torch.tensor([[0], [1]], dtype=torch.int32):
-        yield getattr(module, REPLAY)(
-            *(torch.randn(1, D), *torch.randn(2, 1, HV), layer.A_log, layer.dt_bias, 0.25, state),
-            *(*rings, torch.zeros(1, 1, HV, V), torch.tensor([1]), position, position.char(), True),
-        )[0]
-
-
-def replay_in_changing_batches(module, layer, state):
-    """Two cycles, in which a padded row comes and goes."""
-    rings = torch.zeros(3, HV, 4, V), torch.zeros(3, H, 4, K), torch.zeros(3, HV, 4)
-    for step, rows in enumerate([1, 2, 1, 2, 2, 1, 2, 1]):
-        position = torch.full((rows,), step % 4, dtype=torch.int32)
-        token = torch.randn(rows, D), *torch.randn(2, rows, HV), layer.A_log - 2, layer.dt_bias
-        plan = torch.tensor([1, 0])[:rows], position, (position == 3).char()
-        out = torch.zeros(rows, 1, HV, V)
-        yield getattr(module, REPLAY)(*token, 0.25, state, *rings, out, *plan, True)[0]
 
 
 def run_sglang(module):
@@ -125,14 +102,10 @@ def run_sglang(module):
 
 def run(module, actions):
     state_dtype = torch.float64 if "float64 state" in actions else torch.float32
-    layer, cache, engine = make_layer(module, state_dtype)
-    results = [decode(layer, engine)]
+    layer, cache = make_layer(module, state_dtype)
+    results = [decode(module, layer)]
     if "every path" in actions:
-        results += [decode(layer, engine), speculate(module, layer, cache[1])]
-        if hasattr(module, REPLAY):
-            results += replay_a_cycle(module, layer, cache[1])
-    if "changing batches" in actions:
-        results += replay_in_changing_batches(module, layer, cache[1])
+        results += [decode(module, layer), speculate(module, layer, cache[1])]
     return torch.cat([t.flatten().float() for t in (*results, *cache)]).tolist()
 
 
@@ -140,9 +113,9 @@ def front_end(model, private="_gdn_decode_vllm.gdn_patch.server"):
     """Each forecast for these flags, each wish as `LLM` passes it, and what a scrape gets."""
     from prometheus_client import generate_latest
 
-    forecast, wishes, metrics = (
+    forecast, flag, metrics = (
         importlib.import_module(f"{private}.vllm.{name}")
-        for name in ("forecast", "wishes", "metrics")
+        for name in ("forecast", "replay_flag", "metrics")
     )
     found = {"forecasts": []}
     Path(model, "no.yaml").write_text("use_replayssm: false")
@@ -153,7 +126,7 @@ def front_end(model, private="_gdn_decode_vllm.gdn_patch.server"):
 
     said = [{}, {"use_replayssm": False}, {"use_replayssm": True}]
     configs = [EngineArgs(model, **named).create_engine_config() for named in said]
-    found["wishes"] = [[wishes.of(c), repr(c.cache_config.use_replayssm)] for c in configs]
+    found["wishes"] = [[flag.wish_in(c), repr(c.cache_config.use_replayssm)] for c in configs]
 
     importlib.import_module("vllm.v1.engine.async_llm")
     from vllm.v1.metrics.prometheus import get_prometheus_registry
@@ -204,6 +177,4 @@ def main(job):
     }
     if model := job.get("model"):
         report["front end"] = front_end(model)
-    if "cache" in actions:
-        report["cache"] = cache_audit.audit_many()
     print(json.dumps(report))

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from types import ModuleType
 
 import pytest
 import torch
@@ -10,12 +11,12 @@ from gdn_decode import tuning
 from gdn_decode.delta_rule.schedule import Schedule
 from gdn_decode.schedule import H100, INTERPRETER, Gpu
 from gdn_decode.tuning import always
-from gdn_patch.hosts.vllm import PACKED, VLLM
+from gdn_patch.hosts.vllm.names import PACKED
 from gdn_patch.measure.delta_rule.layer import Layer
-from gdn_patch.server import fallback, routing
-from gdn_patch.server.packed import routed
+from gdn_patch.server import packed, routing
 from gdn_patch.tune import store
 from support.numerics import DEVICE, Inputs
+from support.plain_layer import as_patched
 from support.stubs import as_vllms
 from support.tables import table
 
@@ -29,26 +30,13 @@ def write(path, **ours_runs):
     return {tuning.VARIABLE: str(path)}
 
 
-def who(served):
-    return "".join("o" if name.startswith("gdn_decode") else "s" for name in served["kernels"])
-
-
 @pytest.mark.download
 def test_the_host_keeps_every_kernel_that_it_won(env, path):
     stock = env.serve("every path")
     env.cli("apply")
-    lost = dict.fromkeys(("packed", "step", "tokens", "replay"), always(False))
+    lost = dict.fromkeys(("packed", "step", "tokens"), always(False))
     served = env.serve("every path", **write(path, **lost))
     assert (served["kernels"], served["values"]) == (stock["kernels"], stock["values"])
-
-
-@pytest.mark.download
-def test_the_two_replay_kernels_can_take_turns_within_a_cycle(env, path):
-    stock = env.serve("changing batches")
-    env.cli("apply")
-    served = env.serve("changing batches", **write(path, replay=ONE_ROW))
-    assert who(served)[3:] == "s" + "osos" + "soso"  # first stock warms up, on padding
-    assert served["values"] == pytest.approx(stock["values"], abs=1e-5)
 
 
 @pytest.mark.download
@@ -62,10 +50,14 @@ def test_a_damaged_table_is_one_warning(env, path):
 @pytest.fixture
 def fresh(path, caplog):
     caplog.set_level(logging.INFO)
-    routing.ours_runs.cache_clear()
-    fallback.forget()
-    yield
-    routing.ours_runs.cache_clear()
+    with as_patched("0.36.0"):
+        yield
+
+
+def routed(stock):
+    setattr(fla := ModuleType("fla"), PACKED, stock)
+    packed.install(fla)
+    return getattr(fla, PACKED)
 
 
 @pytest.mark.parametrize(("invariant", "stock_rows"), [("0", [1, 2]), ("1", [1, 2, 1])])
@@ -76,36 +68,22 @@ def test_batch_invariance_gets_one_kernel_for_all_batches(
     store.save(table(gpu.name, SIZES, packed=ONE_ROW))
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
     seen = []
-    packed = routed(VLLM, VLLM.rows[-1], as_vllms(PACKED, lambda **x: seen.append(len(x["a"]))))
+    function = routed(as_vllms(PACKED, lambda **x: seen.append(len(x["a"]))))
     for batch in (1, 2, 1):
-        packed(**Inputs(Layer(*SIZES), DEVICE).packed(batch))
+        function(**Inputs(Layer(*SIZES), DEVICE).packed(batch))
     assert seen == stock_rows
 
 
 @pytest.mark.parametrize(("more", "named"), [((16,), {}), ((), {"block_v": 16})])
 def test_arguments_that_only_the_host_knows_go_to_the_host(fresh, more, named):
-    packed = routed(VLLM, VLLM.rows[-1], lambda *_, **__: "stock")
-    assert packed(*[None] * 10, *more, **named) == "stock"
+    function = routed(lambda *_, **__: "stock")
+    assert function(*[None] * 10, *more, **named) == "stock"
 
 
 def test_a_host_that_traces_the_call_gets_its_own_kernel_in_one_graph(fresh):
-    packed = routed(VLLM, VLLM.rows[-1], lambda **x: x["out"].fill_(7))
-    compiled = torch.compile(packed, fullgraph=True, backend="aot_eager")
+    function = routed(lambda **x: x["out"].fill_(7))
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     assert compiled(**Inputs(Layer(*SIZES), DEVICE).packed(2)).eq(7).all()
-
-
-@pytest.mark.parametrize(("batch", "expected"), [(1, "so"), (2, "sos")])
-def test_in_the_warm_up_a_prefetch_follows_only_the_hosts_kernel(
-    fresh, monkeypatch, batch, expected
-):
-    store.save(
-        table(routing.kernels.launch.gpu_of(torch.device(DEVICE)).name, SIZES, packed=ONE_ROW)
-    )
-    ran = []
-    monkeypatch.setattr(routing.kernels.packed, "launcher", lambda _: ran.append("o"))
-    stock = as_vllms(PACKED, lambda **_: ran.append("s"))
-    routed(VLLM, VLLM.rows[-1], stock, prefetch=True)(**Inputs(Layer(*SIZES), DEVICE).packed(batch))
-    assert "".join(ran) == expected
 
 
 @pytest.mark.parametrize(
@@ -116,6 +94,6 @@ def test_the_log_says_whose_schedules_run(fresh, monkeypatch, caplog, name, said
     store.save(table("tuned", (16, 32, 128, 128)))
     monkeypatch.setattr(routing.kernels.launch, "gpu_of", lambda _: Gpu("cuda", 90, 32, name))
     for kernel in ("packed", "tokens"):
-        routing.ours_runs(VLLM, tuning.VARIANTS[kernel], Layer().shape, torch.device("cuda"))
+        routing.ours_runs(tuning.VARIANTS[kernel], Layer().shape, torch.device("cuda"))
     (line,) = caplog.messages
     assert said in line and name in line

@@ -129,12 +129,17 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
         """The entry of ours whose comparisons with the hosts hold for this shape and GPU."""
         return self._nearest_shipped(shape, gpu)
 
-    def ours_runs(self, shape: ShapeT, gpu: Gpu, host: str) -> Ranges[bool]:
-        """Where ours should replace this host's kernel."""
+    def compared_with(self, shape: ShapeT, gpu: Gpu, host: str) -> Ranges[bool] | None:
+        """Where ours measured faster than this host's kernel, if anyone has timed the two."""
         for entry in (tuning.users().get(self.key(shape, gpu)), self.shipped_wins(shape, gpu)):
             if entry and host in entry.hosts:
                 return entry.hosts[host].ours_runs
-        return always(self.replaces_untuned or gpu.interpreted)
+        return None
+
+    def ours_runs(self, shape: ShapeT, gpu: Gpu, host: str) -> Ranges[bool]:
+        """Where ours should replace this host's kernel."""
+        found = self.compared_with(shape, gpu, host)
+        return found or always(self.replaces_untuned or gpu.interpreted)
 
     def was_timed(self, shape: ShapeT, gpu: Gpu) -> bool:
         """On this very GPU: by the user for this shape, or by us for one like it."""

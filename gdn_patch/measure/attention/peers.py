@@ -8,7 +8,7 @@ import torch
 
 from gdn_decode.attention.schedules import FEW_QUERIES
 
-from ...hosts import vllm
+from ...hosts.vllm import names
 from ..peers import Stock, stock_kernel
 from ..timing import Arguments, over
 from .layer import Layer
@@ -22,18 +22,18 @@ def _backend(stock: Stock, role: str) -> Any:
 
 def _flash_version(stock: Stock, layer: Layer) -> int | None:
     """None where vLLM has none for this layer."""
-    backend = _backend(stock, vllm.FLASH_BACKEND)
-    version = backend.get_flash_attn_version() if hasattr(backend, vllm.FLASH) else None
+    backend = _backend(stock, names.FLASH_BACKEND)
+    version = backend.get_flash_attn_version() if hasattr(backend, names.FLASH) else None
     return None if version == 2 and (layer.fp8 or layer.sinks) else version
 
 
 def rivals(stock: Stock | None, layer: Layer) -> dict[str, str]:
     """Each run's name in a tuning table."""
-    if not stock or vllm.TRITON_BACKEND not in stock.modules:
+    if not stock or names.TRITON_BACKEND not in stock.modules:
         return {}
     version = _flash_version(stock, layer)
-    flash = {"flash": vllm.attention_rival(version)} if version else {}
-    return flash | {"triton": vllm.attention_rival(None)}
+    flash = {"flash": names.attention_rival(version)} if version else {}
+    return flash | {"triton": names.attention_rival(None)}
 
 
 def _common(x: Arguments) -> Arguments:
@@ -54,7 +54,7 @@ def _common(x: Arguments) -> Arguments:
 
 
 def _triton(stock: Stock, layer: Layer, layers: list[Arguments]) -> list[Arguments]:
-    backend = _backend(stock, vllm.TRITON_BACKEND)
+    backend = _backend(stock, names.TRITON_BACKEND)
     most_requests = backend.MIN_LAUNCH_GRID_SIZE_2D // layer.H
     segments = backend.NUM_PAR_SOFTMAX_SEGMENTS
     rows = min(len(layers[0]["q"]), 16 * most_requests), layer.HQ, segments
@@ -80,7 +80,7 @@ def _flash(stock: Stock, layer: Layer, layers: list[Arguments]) -> list[Argument
         shared["max_seqlen_k"] = longest
     if version == 3:  # its plan is made once a step, outside the graph
         shared["num_splits"] = _GRAPH_SPLITS * is_small
-        shared["scheduler_metadata"] = _backend(stock, vllm.FLASH_BACKEND).get_scheduler_metadata(
+        shared["scheduler_metadata"] = _backend(stock, names.FLASH_BACKEND).get_scheduler_metadata(
             batch_size=len(first["seqused_k"]),
             max_seqlen_k=longest,
             num_heads_q=layer.HQ,
@@ -96,8 +96,8 @@ def _flash(stock: Stock, layer: Layer, layers: list[Arguments]) -> list[Argument
 
 
 _PEERS = {
-    "flash": (vllm.FLASH_BACKEND, vllm.FLASH, _flash),
-    "triton": (vllm.TRITON_BACKEND, vllm.UNIFIED, _triton),
+    "flash": (names.FLASH_BACKEND, names.FLASH, _flash),
+    "triton": (names.TRITON_BACKEND, names.UNIFIED, _triton),
 }
 
 

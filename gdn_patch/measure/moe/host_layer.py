@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from ...hosts import vllm
-from ...server import rebind
+from ...hosts.vllm import names
 from .layer import BLOCK, Layer
 
 _names = (f"model.layers.{number}.mlp" for number in itertools.count())
@@ -26,7 +25,7 @@ def _from(module: str, name: str) -> Any:
 @functools.cache
 def _folder() -> tempfile.TemporaryDirectory[str]:
     folder = tempfile.TemporaryDirectory()
-    model = {"model_type": vllm.QWEN3_NEXT_TYPE, "architectures": [vllm.QWEN3_NEXT]}
+    model = {"model_type": names.QWEN3_NEXT_TYPE, "architectures": [names.QWEN3_NEXT]}
     Path(folder.name, "config.json").write_text(json.dumps(model))
     return folder
 
@@ -52,7 +51,7 @@ def config_for(layer: Layer) -> Any:
     config = copy.copy(_engine_config(layer.dtype))
     config.model_config = copy.deepcopy(config.model_config)
     sizes = layer.E, layer.top, layer.C, layer.inner, layer.shared or layer.inner
-    fields = zip(vllm.EXPERT_SIZES, sizes, strict=True)
+    fields = zip(names.EXPERT_SIZES, sizes, strict=True)
     vars(config.model_config.hf_text_config).update(fields, model_type=layer.model_type)
     if layer.fp8:
         quantised = _from("model_executor.layers.quantization.fp8", "Fp8Config")
@@ -102,6 +101,5 @@ def autotuning(rival: str) -> AbstractContextManager[None]:
 
 
 def forward(runner: Any, x: torch.Tensor) -> None:
-    stock = rebind.stock_of(getattr(type(runner), vllm.MOE_FORWARD))
     with torch.no_grad():
-        stock(runner, x, x, x if runner._shared_experts else None)
+        getattr(runner, names.MOE_FORWARD)(x, x, x if runner._shared_experts else None)

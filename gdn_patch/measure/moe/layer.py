@@ -11,7 +11,7 @@ from gdn_decode.moe.experts import FP8
 from gdn_decode.moe.schedules import Shape
 
 from ...errors import PatchError
-from ...hosts import vllm
+from ...hosts.vllm import names
 from ..model import Choice, short_name
 from ..timing import Arguments
 
@@ -61,16 +61,16 @@ class Layer:
 def chosen_layers(choice: Choice) -> list[Layer]:
     """Empty unless a model is named whose experts the kernel reads."""
     config = choice.config
-    sizes = [config.get(name) for name in vllm.EXPERT_SIZES[:4]]
-    shared = config.get(vllm.EXPERT_SIZES[4]) or 0
+    sizes = [config.get(name) for name in names.EXPERT_SIZES[:4]]
+    shared = config.get(names.EXPERT_SIZES[4]) or 0
     if not all(type(size) is int and size > 0 for size in sizes) or type(shared) is not int:
         return []
-    E, top, C, inner = (config[name] for name in vllm.EXPERT_SIZES[:4])
+    E, top, C, inner = (config[name] for name in names.EXPERT_SIZES[:4])
     quantised = config.get("quantization_config")
     if (
         E > MOST_EXPERTS
         or top > min(E, MOST_CHOSEN)
-        or (quantised and not vllm.is_block_fp8(quantised))
+        or (quantised and not names.is_block_fp8(quantised))
     ):
         return []
     if inner % choice.tp or shared % choice.tp:

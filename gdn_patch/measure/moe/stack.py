@@ -9,8 +9,8 @@ import torch
 
 from gdn_decode import moe_decode
 
-from ...hosts import vllm
-from ...server.vllm import moe_layer
+from ... import expert_layer
+from ...hosts.vllm import names
 from ..peers import Stock
 from ..timing import Arguments, Workload
 from . import host_layer
@@ -27,9 +27,9 @@ class Stack:
         self.runners: list[Any] = []
         self.weights: list[Arguments] = []
         sets = min(max(_ROOMS * room // (layer.E * layer.expert_bytes), 1), _MOST_SETS)
-        if stock and vllm.MOE_RUNNER in stock.modules:
+        if stock and names.MOE_RUNNER in stock.modules:
             try:
-                self._build_hosts(sets)
+                self._build_hosts(stock, sets)
                 return
             except torch.OutOfMemoryError:
                 raise
@@ -41,12 +41,12 @@ class Stack:
         routed = [inputs.experts(layer.E, layer.inner, layer.gate_up) for _ in range(sets)]
         self.weights = [inputs.weights(routed[number % sets]) for number in range(_LAYERS)]
 
-    def _build_hosts(self, sets: int) -> None:
+    def _build_hosts(self, stock: Stock, sets: int) -> None:
         self.config = host_layer.config_for(self.layer)
         for number in range(_LAYERS):
             sharing = self.runners[number % sets] if number >= sets else None
             self.runners.append(host_layer.build(self.config, self.layer, sharing))
-        found = list(map(moe_layer.read, self.runners))
+        found = [expert_layer.read(runner, stock.row) for runner in self.runners]
         self.weights, self.rival = [each.weights for each in found], found[0].site.rival
 
     def workload(self, batch: int, correlation: float) -> Workload:

@@ -10,14 +10,13 @@ from gdn_decode.delta_rule.schedule import Schedule
 from gdn_decode.packed.schedules import PLAIN, PREFETCH
 from gdn_decode.schedule import Gpu, Variant
 
-from ...hosts import vllm
+from ...hosts.vllm import names
 from ..delta_rule.inputs import Inputs
 from ..delta_rule.layer import Layer
 from ..delta_rule.record import DeltaRuleOperation, banded
 from ..peers import Stock, stock_kernel
 from ..record import Benchmark, Rows, Target
 from ..timing import ROOM, Arguments, Runs, Workload, calls, layer_count, over
-from . import step
 
 _ours = packed.fused_recurrent_gated_delta_rule_packed_decode
 
@@ -33,7 +32,7 @@ def _workload(layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM
     functions = {
         "ours": _ours,
         "prefetch": partial(_ours, prefetch_state=True),
-        "stock": stock_kernel(stock, "fla", vllm.PACKED),
+        "stock": stock_kernel(stock, "fla", names.PACKED),
         "other": stock and stock.other_packed,
     }
     return Workload(over(layers, functions), count)
@@ -63,14 +62,10 @@ class Packed(DeltaRuleOperation):
 
     def eager_calls(self, stock: Stock | None) -> Runs:
         x = self.arguments(PLAIN, Layer(), 1, "cuda")
-        return calls(x, {"ours": _ours, "stock": stock_kernel(stock, "fla", vllm.PACKED)})
+        return calls(x, {"ours": _ours, "stock": stock_kernel(stock, "fla", names.PACKED)})
 
     def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
-        if variant is PLAIN:
-            return [Target(_workload)]
-        if stock_kernel(stock, "conv", vllm.CONV):  # it pays only between a layer's other kernels
-            return [Target(step.workload, "separate")]
-        return [Target(_workload, "prefetch")]
+        return [Target(_workload, "ours" if variant is PLAIN else "prefetch")]
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
         for schedule in banded(layer, gpu, (4, 2, 8), ((32, 1), (16, 1), (8, 1), (64, 1), (32, 4))):

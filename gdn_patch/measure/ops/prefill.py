@@ -1,6 +1,7 @@
 """A layer's whole prefill, from and to the pools."""
 
 import importlib
+import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
@@ -11,11 +12,11 @@ import torch
 from torch import Tensor
 
 from gdn_decode import prefill
-from gdn_decode.launch import INTERPRETED
+from gdn_decode.launch import INTERPRETED, gpu_of
 from gdn_decode.prefill.schedules import PREFILL, Schedule
 from gdn_decode.schedule import Gpu, Variant
 
-from ...hosts import vllm
+from ...hosts.vllm import names
 from ..accuracy import FEW_ROWS, Error, Outcome, in_float64, worst_head_error
 from ..delta_rule.inputs import Inputs
 from ..delta_rule.layer import Layer
@@ -39,55 +40,84 @@ def arguments(inputs: Inputs, lengths: Sequence[int], width: int = 4) -> Argumen
     }
 
 
-def stock_prefill(stock: Stock | None, like: Arguments) -> Callable[..., None] | None:
-    """vLLM's conv and FLA's kernels, as its layer runs them for a step of prompts like these."""
+def _runs_flashinfer(stock: Stock | None) -> bool:
+    """As vLLM does by default on Hopper. Only its call that works on the pool is timed here."""
+    if not (stock and getattr(stock.row, "prefills_in_place", False)):
+        return False
+    return gpu_of(torch.device("cuda")).arch == 90 and bool(importlib.util.find_spec("flashinfer"))
+
+
+def _flashinfer(layer: Any, prepared: Sequence[Tensor], x: Arguments) -> None:
+    step = SimpleNamespace(
+        prefill_has_initial_state=x["has_initial_state"],
+        prefill_state_indices=x["indices"],
+        prefill_query_start_loc=x["cu_seqlens"],
+        num_prefills=len(x["indices"]),
+        num_prefill_tokens=len(x["out"]),
+        flashinfer_checkpoint_plan=None,
+    )
+    pools = {"ssm_state": x["state"], "conv_state": None, "conv_input": None, "output": x["out"]}
+    layer.QwenGatedDeltaNetAttention._forward_flashinfer_prefill(None, *prepared, step, **pools)
+
+
+def _fla(layer: Any, prepared: Sequence[Tensor], x: Arguments) -> None:
+    state, indices, has_state = x["state"], x["indices"], x["has_initial_state"]
+    if hasattr(layer, "gather_initial_states"):
+        initial = layer.gather_initial_states(state, indices, has_state)
+    else:
+        initial = state[indices].where(has_state[:, None, None, None], 0)
+    out, final = layer.fla_chunk_gated_delta_rule(
+        *prepared, initial_state=initial, output_final_state=True, cu_seqlens=x["cu_seqlens"]
+    )
+    if hasattr(layer, "scatter_states"):
+        layer.scatter_states(state, final, indices)
+    else:
+        state[indices] = final.to(state.dtype)
+    x["out"].copy_(out[0])
+
+
+def stock_prefill(
+    stock: Stock | None, like: Arguments, flashinfer: bool = False
+) -> Callable[..., None] | None:
+    """vLLM's conv and chunks, as its layer runs them for a step of prompts like these."""
     if not stock or "metadata" not in stock.modules:
         return None
     layer = importlib.import_module(stock.modules["layer"])
     starts, (_, HV, V, K) = like["cu_seqlens"], like["state"].shape
     H = (like["mixed_qkv"].shape[1] - HV * V) // (2 * K)
-    tables = stock_kernel(stock, "metadata", vllm.CONV_TABLES)(starts.cpu(), device=starts.device)
-    metadata = SimpleNamespace(**dict(zip(vllm.CONV_TABLE_FIELDS, tables, strict=True)))
+    tables = stock_kernel(stock, "metadata", names.CONV_TABLES)(starts.cpu(), device=starts.device)
+    metadata = SimpleNamespace(**dict(zip(names.CONV_TABLE_FIELDS, tables, strict=True)))
 
-    def run(state: Tensor, indices: Tensor, has_initial_state: Tensor, **x: Any) -> None:
+    def run(**x: Any) -> None:
         qkv, weight, history = x["mixed_qkv"], x["conv_weight"], x["conv_state"]
         gates = {name: x[name] for name in ("a", "b", "A_log", "dt_bias")} | {"num_k_heads": H}
-        rows = {"query_start_loc": starts, "cache_indices": indices}
-        rows["has_initial_state"] = has_initial_state
+        rows = {"query_start_loc": starts, "cache_indices": x["indices"]}
+        rows["has_initial_state"] = x["has_initial_state"]
+        gates["output_g_exp"] = flashinfer
         fits = getattr(layer, "gdn_prefill_conv_supported", None)
         if fits and fits(qkv, weight, history, K, V):
-            prepared = layer.gdn_prefill_conv(
-                qkv, weight, history, **rows, **gates, head_dim=K, output_g_exp=False
-            )
+            prepared = layer.gdn_prefill_conv(qkv, weight, history, **rows, **gates, head_dim=K)
         else:
             mixed = layer.causal_conv1d_fn(qkv.T, weight, None, history, **rows, metadata=metadata)
             prepared = layer.fused_post_conv_prep(mixed.T, **gates, head_k_dim=K, head_v_dim=V)
-        if hasattr(layer, "gather_initial_states"):
-            initial = layer.gather_initial_states(state, indices, has_initial_state)
-        else:
-            initial = state[indices].where(has_initial_state[:, None, None, None], 0)
-        out, final = layer.fla_chunk_gated_delta_rule(
-            *(tensor[None] for tensor in prepared),
-            initial_state=initial,
-            output_final_state=True,
-            cu_seqlens=starts,
-        )
-        if hasattr(layer, "scatter_states"):
-            layer.scatter_states(state, final, indices)
-        else:
-            state[indices] = final.to(state.dtype)
-        x["out"].copy_(out[0])
+        (_flashinfer if flashinfer else _fla)(layer, [tensor[None] for tensor in prepared], x)
 
     return run
 
 
 def _workload(
-    length: int, layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM
+    length: int,
+    layer: Layer,
+    batch: int,
+    stock: Stock | None,
+    *,
+    room: int = ROOM,
+    flashinfer: bool = False,
 ) -> Workload:
     inputs = Inputs(layer, "cuda")
     count = min(layer_count(batch * length * layer.qkv_width * 4, room), 16)
     layers = [arguments(inputs, [length] * batch) for _ in range(count)]
-    functions = {"ours": prefill.prefill_step, "stock": stock_prefill(stock, layers[0])}
+    functions = {"ours": prefill.prefill_step, "stock": stock_prefill(stock, layers[0], flashinfer)}
     return Workload(over(layers, functions), count)
 
 
@@ -136,16 +166,19 @@ class Prefill(DeltaRuleOperation):
         return Outcome(errors, [self.rows.select(few, x, x["out"]), x["state"][x["indices"][few]]])
 
     def benchmarks(self, stock: Stock | None) -> list[Benchmark]:
+        workload = partial(_workload, flashinfer=_runs_flashinfer(stock))
         return [
-            Benchmark(f"prefill, {length} tokens", PREFILL, partial(_workload, length))
-            for length in (256, _TUNED_LENGTH, 8192)
+            Benchmark(f"prefill, {length} tokens", PREFILL, partial(workload, length))
+            for length in (256, _TUNED_LENGTH, 4096, 8192)
         ]
 
     def eager_calls(self, stock: Stock | None) -> Runs:
         x = arguments(Inputs(Layer(), "cuda"), [64])
-        return calls(x, {"ours": prefill.prefill_step, "stock": stock_prefill(stock, x)})
+        theirs = stock_prefill(stock, x, _runs_flashinfer(stock))
+        return calls(x, {"ours": prefill.prefill_step, "stock": theirs})
 
     def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
+        """Beside FLA. What FlashInfer gains depends on a step's tokens, not on a table's sizes."""
         return [Target(partial(_workload, _TUNED_LENGTH))]
 
     def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:

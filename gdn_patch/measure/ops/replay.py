@@ -14,7 +14,7 @@ from gdn_decode.launch import INTERPRETED
 from gdn_decode.replay.schedules import FULL_READS, HALF_READS
 from gdn_decode.schedule import Gpu, Variant
 
-from ...hosts import vllm
+from ...hosts.vllm import names
 from ..accuracy import FEW_ROWS, Outcome, error_limit, in_float64, worst_head_error
 from ..delta_rule.inputs import Inputs
 from ..delta_rule.layer import Layer
@@ -79,11 +79,11 @@ def _workload(
     def new_layers() -> list[Arguments]:
         return [token | inputs.weights_and_state(batch) for _ in range(count)]
 
-    layers, theirs = new_layers(), stock_kernel(stock, "replay", vllm.REPLAY)
+    layers, theirs = new_layers(), stock_kernel(stock, "replay", names.REPLAY)
     runs = over(with_rings(layers), {"ours": _ours, "stock": theirs})
     if allows_half_reads(layer):  # on a pool of its own, as nobody else can read a split one
         runs |= over(with_rings(new_layers()), {"half": partial(_ours, half_reads=True)})
-    plain = stock_kernel(stock, "fla", vllm.PACKED)
+    plain = stock_kernel(stock, "fla", names.PACKED)
     runs |= over(layers, {"packed": plain or packed.fused_recurrent_gated_delta_rule_packed_decode})
     flush.fill_(1)  # so that the runs before the first `advance` leave no slot split
     return Workload(runs, count, advance, RING_LENGTH)
@@ -155,7 +155,7 @@ class Replay(DeltaRuleOperation):
 
     def eager_calls(self, stock: Stock | None) -> Runs:
         x = self.arguments(FULL_READS, Layer(), 1, "cuda")
-        return calls(x, {"ours": _ours, "stock": stock_kernel(stock, "replay", vllm.REPLAY)})
+        return calls(x, {"ours": _ours, "stock": stock_kernel(stock, "replay", names.REPLAY)})
 
     def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
         full = super().targets(FULL_READS, stock)

@@ -13,7 +13,7 @@ from gdn_decode.delta_rule.schedule import Schedule
 from gdn_decode.schedule import Gpu, Variant
 from gdn_decode.step.schedules import MOST_FUSED_ROWS, WITH_NORM, WITHOUT_NORM, most_fused_rows
 
-from ...hosts import vllm
+from ...hosts.vllm import names
 from ..delta_rule.inputs import Inputs
 from ..delta_rule.layer import Layer
 from ..delta_rule.record import DeltaRuleOperation, coarse_batches
@@ -43,13 +43,13 @@ def run_norm(kernel: Any, out: Tensor, z: Tensor, weight: Tensor) -> None:
 
 def _separate_kernels(stock: Stock | None, recurrence: Any) -> Callable[..., None] | None:
     """What `decode_step` does, with vLLM's conv and norm around a packed function."""
-    conv, norm = stock_kernel(stock, "conv", vllm.CONV), stock_kernel(stock, "norm", vllm.NORM)
+    conv, norm = stock_kernel(stock, "conv", names.CONV), stock_kernel(stock, "norm", names.NORM)
 
     def run(**x: Any) -> None:
         conv_arguments = x["mixed_qkv"], x["conv_state"], x["conv_weight"], None, "silu"
         qkv = conv(*conv_arguments, conv_state_indices=x["indices"], validate_data=False)
-        names = ("a", "b", "A_log", "dt_bias", "scale", "state", "out", "indices")
-        recurrence(qkv, *(x[name] for name in names), True)
+        order = ("a", "b", "A_log", "dt_bias", "scale", "state", "out", "indices")
+        recurrence(qkv, *(x[name] for name in order), True)
         if x["z"] is not None:
             run_norm(norm, x["out"], x["z"], x["norm_weight"])
 
@@ -63,7 +63,7 @@ def default_variant(stock: Stock | None) -> Variant:
 
 
 def cores(variant: Variant, stock: Stock | None) -> dict[str, Any]:
-    norm = stock_kernel(stock, "norm", vllm.NORM)
+    norm = stock_kernel(stock, "norm", names.NORM)
 
     def fused_then_norm(**x: Any) -> None:
         z, weight = x.pop("z"), x.pop("norm_weight")
@@ -72,11 +72,11 @@ def cores(variant: Variant, stock: Stock | None) -> dict[str, Any]:
 
     found: dict[str, Any] = {"fused": step.decode_step}
     if stock and (norm or variant is WITHOUT_NORM):
-        ours = partial(packed.fused_recurrent_gated_delta_rule_packed_decode, prefetch_state=True)
+        ours = packed.fused_recurrent_gated_delta_rule_packed_decode
         found |= {
             "fused+norm": fused_then_norm if variant is WITH_NORM else None,
             "separate": _separate_kernels(stock, ours),
-            "stock": _separate_kernels(stock, stock_kernel(stock, "fla", vllm.PACKED)),
+            "stock": _separate_kernels(stock, stock_kernel(stock, "fla", names.PACKED)),
             "other": _separate_kernels(stock, stock.other_packed),
         }
     return {name: core for name, core in found.items() if core}
@@ -160,7 +160,7 @@ class Step(DeltaRuleOperation):
 
     def eager_calls(self, stock: Stock | None) -> Runs:
         x = self.arguments(default_variant(stock), Layer(), 1, "cuda")
-        separate = _separate_kernels(stock, stock_kernel(stock, "fla", vllm.PACKED))
+        separate = _separate_kernels(stock, stock_kernel(stock, "fla", names.PACKED))
         return calls(x, {"ours": step.decode_step, "stock": separate})
 
     def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:

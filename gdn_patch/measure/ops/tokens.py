@@ -13,7 +13,7 @@ from gdn_decode.delta_rule.schedule import Schedule
 from gdn_decode.schedule import Gpu, Variant
 from gdn_decode.tokens.schedules import SEVERAL, SINGLE
 
-from ...hosts import vllm
+from ...hosts.vllm import names
 from ..delta_rule.inputs import Inputs
 from ..delta_rule.layer import Layer
 from ..delta_rule.record import DeltaRuleOperation, banded, fine_batches, most_rows
@@ -68,7 +68,7 @@ def layers_for(inputs: Inputs, batch: int, length: int, count: int) -> list[Argu
 def cuda_speculation(stock: Stock | None, layer: Layer, row: Arguments) -> Any:
     """vLLM's kernel, which includes the norm, or None. `row` has `decode_step`'s arguments."""
     name = "fused_gdn_decode_post_conv_mtp"
-    if not stock_kernel(stock, "norm", vllm.NORM) or layer.HV // layer.H not in (1, 2, 3, 4, 8):
+    if not stock_kernel(stock, "norm", names.NORM) or layer.HV // layer.H not in (1, 2, 3, 4, 8):
         return None
     kernel = getattr(importlib.import_module("vllm._custom_ops"), name)
 
@@ -91,8 +91,10 @@ def _workload(
     )
     dense = {name: layers[0][name].contiguous() for name in ("q", "k", "v", "a", "b")}
     runs = over(layers, {"ours": _ours})
-    runs |= over([x | dense for x in layers], {"stock": stock_kernel(stock, "tokens", vllm.TOKENS)})
-    row, norm = step.arguments(inputs, batch * length), stock_kernel(stock, "norm", vllm.NORM)
+    runs |= over(
+        [x | dense for x in layers], {"stock": stock_kernel(stock, "tokens", names.TOKENS)}
+    )
+    row, norm = step.arguments(inputs, batch * length), stock_kernel(stock, "norm", names.NORM)
     z, weight, out = row["z"], row["norm_weight"], row["out"]
 
     def as_packed(**x: Any) -> None:
@@ -137,7 +139,7 @@ class Tokens(DeltaRuleOperation):
 
     def eager_calls(self, stock: Stock | None) -> Runs:
         x = self.arguments(SEVERAL, Layer(), 1, "cuda")
-        return calls(x, {"ours": _ours, "stock": stock_kernel(stock, "tokens", vllm.TOKENS)})
+        return calls(x, {"ours": _ours, "stock": stock_kernel(stock, "tokens", names.TOKENS)})
 
     def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:
         return fine_batches(layer, most_rows(_TIMED_LENGTH[variant] * layer.state_bytes, room))

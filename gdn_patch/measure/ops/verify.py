@@ -16,12 +16,13 @@ from gdn_decode.rings.schedule import Schedule
 from gdn_decode.rings.verify.schedules import FULL_READS, HALF_READS
 from gdn_decode.schedule import Gpu, Variant
 
+from ...hosts.vllm import names
 from ..accuracy import FEW_ROWS, Outcome, error_limit, in_float64, worst_head_error
 from ..delta_rule.inputs import Inputs
 from ..delta_rule.layer import Layer
 from ..delta_rule.record import DeltaRuleOperation, coarse_batches, most_rows
-from ..peers import Stock
-from ..record import Benchmark, Results, Sequences, Target
+from ..peers import Stock, stock_kernel
+from ..record import Benchmark, Results, Sequences, Served, Target
 from ..timing import ROOM, Arguments, Workload, layer_count, over
 from . import replay, step, tokens
 
@@ -85,6 +86,24 @@ def exact_step(exact: Arguments, x: Arguments, accepted: Tensor) -> Tensor:
     return out
 
 
+def _hosts_replay(
+    stock: Stock | None, layers: Callable[[], list[Arguments]]
+) -> dict[str, Callable[[], object]]:
+    """vLLM's kernel for drafts on rings, which take the state's dtype, and then its norm."""
+    if not (kernel := stock_kernel(stock, "verify", names.VERIFY)):
+        return {}
+    norm = stock_kernel(stock, "norm", names.NORM)
+    order = ("mixed_qkv", "a", "b", "A_log", "dt_bias", *POOLS, "ring_start", "ring_count")
+
+    def run(indices: Tensor, cu_seqlens: Tensor, out: Tensor, scale: float, **x: Any) -> None:
+        sizes = {"max_query_len": TOKENS, "logical_window": WINDOW, "scale": scale}
+        kernel(*(x[name] for name in order), indices, cu_seqlens, out, **sizes)
+        step.run_norm(norm, out, x["z"], x["norm_weight"])
+
+    theirs = [x | {name: x[name].to(x["state"].dtype) for name in POOLS[1:3]} for x in layers()]
+    return over(theirs, {"replay": run})
+
+
 def workload(layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM) -> Workload:
     """Whole cycles, with the rows spread over them. The norm is included, as in vLLM's kernel."""
     inputs = Inputs(layer, "cuda")
@@ -106,6 +125,7 @@ def workload(layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM)
         for x in (halved := layers()):
             x["state"].copy_(split_halves(x["state"]))
         runs |= over(halved, {"half": partial(verify.verify_tokens, half_reads=True)})
+    runs |= _hosts_replay(stock, layers)
     if cuda := tokens.cuda_speculation(stock, layer, normed):
         theirs = tokens.layers_for(inputs, batch, TOKENS, len(full))
         runs |= over(theirs, {"stock": cuda})
@@ -187,7 +207,13 @@ class Verify(DeltaRuleOperation):
         return [Benchmark("3 drafts", FULL_READS, workload)]
 
     def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
-        return [Target(workload, "ours" if variant is FULL_READS else "half", ())]
+        return [Target(workload, "ours" if variant is FULL_READS else "half", ("replay",))]
+
+    def rivals(self, layer: Layer, stock: Stock | None) -> dict[str, str]:
+        return {"replay": names.VERIFY_RIVAL} if stock and "verify" in stock.modules else {}
+
+    def served(self, variant: Variant, layer: Layer, batch: int, stock: Stock | None) -> Served:
+        return Served("ours", False)  # a server chooses once, for all its batches
 
     def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:
         return coarse_batches(most_rows(layer.state_bytes, room))

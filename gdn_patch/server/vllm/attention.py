@@ -1,21 +1,29 @@
 """Paged attention, behind the functions that vLLM's Triton and FlashAttention backends call."""
 
-from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from ...hosts import vllm
-from .. import plugins, rebind
-from ..fallback import or_stock, say_once
-from ..rebind import Function
-from ..routing import Arguments, in_capture, kernels
-from ..seam import Loaded
-from . import attention_choice
-from .attention_choice import Choice, Site, in_graphs, made, takers
-from .served import gdn_layers
+from ...features import ATTENTION
+from ...hosts.vllm import names
+from ...own_kernels import Gpu, always, kernels
+from ...verdicts import UNDECIDED, Verdict
+from .. import patching, plugins
+from ..core import attention as policy
+from ..core.attention import Site, Wins
+from ..fallback import attempt
+from ..patching import Function
+from ..routing import Arguments, in_capture, runs_triton, why_invariance_forbids
+from ..states import STATES
+from . import host
+from .facts import Engine
 
 _schedules = kernels.attention.schedules
+
+sites: dict[Site, Wins] = {}  # those that were called
+in_graphs: dict[int, bool] = {}  # by requests: whether ours took every call that was captured
+_warmed: set[object] = set()
 
 _NEEDED = frozenset(("q", "k", "v", "out", "cu_seqlens_q", "max_seqlen_q", "seqused_k"))
 _READ = _NEEDED | {"block_table", "softmax_scale", "causal", "window_size", "sinks", "s_aux"}
@@ -71,61 +79,86 @@ def _run(**call: Any) -> None:
     )
 
 
-def _is_captured(call: Arguments) -> bool:
-    lengths = call.get("seqused_k")
-    return lengths is not None and in_capture(lengths)
+def _first_call(name: str, stock: Function, site: Site, device: torch.device) -> Wins:
+    wins = policy.wins_at(site, kernels.launch.gpu_of(device), STATES.has_gdn_layers)
+    is_ours = runs_triton(device) and True in policy.takers(wins)
+    if not is_ours or plugins.changed(ATTENTION, {name: stock}):
+        return dict.fromkeys(wins, always(False))
+    STATES.say_once(f"takes steps of {site.shape} from {site.rival}")
+    return wins
 
 
-def _routed(name: str, stock: Function) -> Function:
-    warmed: set[object] = set()
+def _take(name: str, stock: Function, call: Arguments) -> bool:
+    if not _is_plain(call) or (q := call["q"]).ndim != 3 or (k := call["k"]).ndim != 4:
+        return False
+    shape = _schedules.Shape(q.shape[1], k.shape[2], k.shape[3], k.dtype, _window(call))
+    version = call.get("fa_version", 2) if name == names.FLASH else None
+    if (wins := sites.get(site := Site(shape, names.attention_rival(version)))) is None:
+        wins = sites[site] = _first_call(name, stock, site, q.device)
+    variant = _schedules.variant_for(call["max_seqlen_q"])
+    is_ours = wins[variant].at(len(call["seqused_k"]))
 
-    def first_choice(site: Site, device: torch.device) -> Choice:
-        runs_triton = device.type == "cuda" or kernels.launch.INTERPRETED
-        choice = attention_choice.choose(site, kernels.launch.gpu_of(device), bool(gdn_layers))
-        is_ours = runs_triton and True in takers(choice)
-        if not is_ours or plugins.changed(vllm.VLLM, vllm.ATTENTION, {name: stock}):
-            return dict.fromkeys(choice, kernels.tuning.always(False))
-        say_once(vllm.VLLM, f"takes steps of {site.shape} from {site.rival}")
-        return choice
-
-    def choose(*positional: Any, **call: Any) -> Any:
-        if positional or torch.compiler.is_compiling() or not _is_plain(call):
-            return NotImplemented
-        q, k = call["q"], call["k"]
-        if q.ndim != 3 or k.ndim != 4:
-            return NotImplemented
-        shape = _schedules.Shape(q.shape[1], k.shape[2], k.shape[3], k.dtype, _window(call))
-        version = call.get("fa_version", 2) if name == vllm.FLASH else None
-        if (choice := made.get(site := Site(shape, vllm.attention_rival(version)))) is None:
-            choice = made[site] = first_choice(site, q.device)
-        variant = _schedules.variant_for(call["max_seqlen_q"])
-        is_ours = choice[variant].at(call["seqused_k"].shape[0])
-
-        # Both write nothing but `out`. So each runs in the warm-up, and not first for a request.
-        if (site, variant) not in warmed:
-            warmed.add((site, variant))
-            if len(takers(choice)) == 2 and not _is_captured(call):
-                (stock if is_ours else _run)(**call)
-        if not is_ours:
-            return NotImplemented
+    # Either may get a later step, so the warm-up compiles and measures both. They write only `out`.
+    if STATES.warming_up or (site, variant) not in _warmed:
+        _warmed.add((site, variant))
+        if True in policy.takers(wins) and not in_capture(q):
+            (stock if is_ours else _run)(**call)
+    if is_ours:
         _run(**call)
-        if _is_captured(call):
-            in_graphs.setdefault(len(call["seqused_k"]), True)
-        return call["out"] if name == vllm.FLASH else None
+    return is_ours
 
-    def hosts(*positional: Any, **call: Any) -> Any:
-        if not torch.compiler.is_compiling() and _is_captured(call):
-            in_graphs[len(call["seqused_k"])] = False
+
+def _attend(name: str, stock: Function, *positional: Any, **call: Any) -> Any:
+    if torch.compiler.is_compiling():
         return stock(*positional, **call)
+    is_ours = not positional and bool(attempt(ATTENTION, _take, name, stock, call))
+    if (lengths := call.get("seqused_k")) is not None and in_capture(lengths):
+        in_graphs[len(lengths)] = is_ours and in_graphs.get(len(lengths), True)
+    if not is_ours:
+        return stock(*positional, **call)
+    return call["out"] if name == names.FLASH else None
 
-    return or_stock(vllm.VLLM, vllm.ATTENTION, choose, hosts)
+
+def _install(backend: ModuleType, name: str) -> None:
+    for found in (sites, in_graphs, _warmed):
+        found.clear()
+    if name in vars(backend):  # FlashAttention is not built for every platform
+        patching.replace(backend, name, lambda *given, **named: _attend(name, *given, **named))
 
 
-def attach_to(name: str) -> Callable[[Loaded], None]:
-    def attach(backend: Loaded) -> None:
-        made.clear()
-        in_graphs.clear()
-        if name in backend.namespace:  # FlashAttention is not built for every platform
-            rebind.here(backend.namespace, name, lambda stock: _routed(name, stock))
+def install_behind_triton(backend: ModuleType) -> None:
+    _install(backend, names.UNIFIED)
 
-    return attach
+
+def install_behind_flash(backend: ModuleType) -> None:
+    _install(backend, names.FLASH)
+
+
+def _likely_site(config: Any, gpu: Gpu) -> Site | None:
+    """For `status MODEL`, which builds no attention layer. None for any other backend."""
+    model, parallel = config.model_config, config.parallel_config
+    is_fp8 = config.cache_config.cache_dtype.startswith("fp8")
+    heads = model.get_num_attention_heads(parallel), model.get_num_kv_heads(parallel)
+    dtype = torch.float8_e4m3fn if is_fp8 else model.dtype
+    shape = _schedules.Shape(*heads, model.get_head_size(), dtype)
+    prefers_flash = gpu.arch == 90 or not (is_fp8 or gpu.arch in range(100, 120))
+    usual = "TRITON_ATTN" if gpu.backend != "cuda" else "FLASH_ATTN" if prefers_flash else None
+    backend = getattr(config.attention_config.backend, "name", usual)
+    on_hopper = host.release().fp8_flash_version if is_fp8 else 3
+    version = config.attention_config.flash_attn_version or (on_hopper if gpu.arch == 90 else 2)
+    versions = {"TRITON_ATTN": None, "FLASH_ATTN": version}
+    return Site(shape, names.attention_rival(versions[backend])) if backend in versions else None
+
+
+def decide(engine: Engine, gpu: Gpu | None) -> Verdict:
+    if why := why_invariance_forbids():
+        return Verdict("off", why)
+    if gpu is None:
+        return UNDECIDED
+    found = sites
+    if not engine.is_running:
+        site = _likely_site(engine.config, gpu)
+        found = {site: policy.wins_at(site, gpu, is_gdn_model=True)} if site else {}
+    if not found:
+        return Verdict("off", "it stands behind only the backends FLASH_ATTN and TRITON_ATTN")
+    return policy.verdict(found, gpu)

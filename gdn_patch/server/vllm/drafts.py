@@ -1,100 +1,87 @@
-"""A layer's core when speculation runs on one checkpoint.
+"""Speculation on one checkpoint, between the steps. It stands on vLLM's ring trackers.
 
-Every decoding row, with drafts or without, goes to vLLM's conv and `verify_tokens`. The prompts,
-whose rings trackers.py has folded, go to the layer's usual core as a step of their own.
+After sampling, vLLM advances each slot's start and count, and moves them with the slot. We fold a
+ring wherever a plain state is needed: for a prefix's snapshot (the binding does that), and before
+a prompt resumes.
 """
 
-import copy
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from torch import Tensor
+import torch
 
-from ...hosts import vllm
-from ..routing import kernels
-from ..seam import Loaded
-from . import norm
-from .layer import core_arguments, metadata_of, usual_core, usual_core_with
-
-CORE = "_gdn_decode_drafts"  # on a layer
-_SPLIT = "_gdn_decode_split"  # on a step's metadata, which the layers of a cache group share
+from .. import patching
+from ..core.rings import Rings
+from ..patching import Function
+from . import host
+from .layer import LayerView, rings_of
 
 
-class _Split(NamedTuple):
-    slots: Tensor
-    starts: Tensor
-    accepted: Tensor
-    prompts: Any  # their metadata, or None
-    in_order: bool  # no prompt comes before a decoding row
+def is_mid_block(batch: Any, config: Any, block_size: int) -> bool:
+    """Whether each row's last step and this one surely lie inside one block."""
+    most_tokens = config.num_speculative_tokens + 1
+    if batch.has_prefill or batch.num_scheduled_tokens.max(initial=0) > most_tokens:
+        return False
+    computed = batch.num_computed_tokens_np  # as if the steps in flight had no rejection
+    earliest = computed - config.max_concurrent_batches * most_tokens - 1
+    return bool((earliest.clip(0) // block_size == (computed + most_tokens) // block_size).all())
 
 
-def _split_of(metadata: Any, most_tokens: int) -> _Split:
-    if (split := vars(metadata).get(_SPLIT)) is None:
-        rows, prompts = metadata.num_spec_decodes, None
-        table = metadata.spec_state_indices_tensor[:rows]
-        if table.stride(0) != most_tokens:  # vLLM has compiled its conv for that stride
-            table = table[:, :1].repeat(1, most_tokens)
-        if metadata.num_prefills:
-            prompts = copy.copy(metadata)
-            prompts.spec_sequence_masks = prompts.spec_sequence_masks_cpu = None
-            prompts.num_spec_decodes = prompts.num_spec_decode_tokens = 0
-            prompts.num_actual_tokens = metadata.num_prefill_tokens
-        split = vars(metadata)[_SPLIT] = _Split(
-            table[:, 0],
-            metadata.spec_query_start_loc[: rows + 1],
-            metadata.num_accepted_tokens[:rows],
-            prompts,
-            not prompts or bool(metadata.spec_sequence_masks_cpu[:rows].all()),
-        )
-    return split
+def _snapshot_convs(
+    stock: Function, copies: Any, num_reqs: int, accepted: Any, *others: Any, **named: Any
+) -> None:
+    plan = copies.replayssm
+    if plan and not plan.materialize_prefixes and rings_of(plan.mixers[0]):
+        copies.num_accepted_tokens_snapshot.copy_(accepted)  # the trackers read this one
+    else:
+        stock(copies, num_reqs, accepted, *others, **named)
 
 
-class Core:
-    def __init__(self, loaded: Loaded, half_reads: bool):
-        self.namespace, self.row = loaded.namespace, loaded.row
-        self.half_reads, self.norm = half_reads, norm.Choice(loaded)
+class Speculation:
+    """The model state calls it."""
 
-    def run(
-        self, layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor
-    ) -> None:
-        context, batch = self.namespace["get_forward_context"](), (mixed_qkv, b, a, core_attn_out)
-        metadata = metadata_of(layer, context)
-        if metadata is not None and metadata.num_decodes:
-            raise RuntimeError(
-                "vLLM planned a decode step without speculation, whose kernel cannot read "
-                "gdn-decode's rings. Start the server with --no-use-replayssm."
-            )
-        if metadata is None or metadata.spec_sequence_masks is None:
-            return usual_core(layer, *batch)
-        split = _split_of(metadata, layer.num_spec + 1)
-        if not split.prompts:
-            normed = self.norm.is_ours(layer, context)
-            self._verify(layer, split, *batch, normed=normed)
-            return norm.skip_next(layer) if normed else None
+    def __init__(self, rings: Rings, layers: Sequence[LayerView]):
+        self.rings, self.layers = rings, layers
+        self.hits: list[int] = []  # requests that start from a cached prefix in the next step
+        self.has_marked_prompts = False  # for the binding
+        copies = host.module("state copies").MambaSpecDecodeGPUContext
+        patching.replace(copies, "run_fused_postprocess_align", _snapshot_convs, lasting=True)
 
-        end = metadata.num_spec_decode_tokens
-        in_order = slice(end), slice(end, None)
-        parts = metadata.spec_token_indx, metadata.non_spec_token_indx
-        parts = in_order if split.in_order else parts
-        decodes, prompts = ([tensor[part] for tensor in batch] for part in parts)
-        self._verify(layer, split, *decodes)
-        usual_core_with(split.prompts, layer, context, *prompts)
-        if not split.in_order:  # so the parts were copies
-            core_attn_out[parts[0]], core_attn_out[parts[1]] = decodes[-1], prompts[-1]
-        return None
+    def add(self, request: int, computed_tokens: int) -> None:
+        if computed_tokens:
+            self.hits.append(request)
 
-    def _verify(self, layer: Any, split: _Split, *batch: Tensor, normed: bool = False) -> None:
-        (qkv, b, a, out), x = batch, core_arguments(layer, self.namespace, self.row)
-        options = norm.arguments(layer, qkv, out) if normed else {}
-        qkv = self.namespace[vllm.CONV](
-            *(qkv, x["conv_state"], x["conv_weight"], x["conv_bias"], layer.activation),
-            conv_state_indices=split.slots,
-            num_accepted_tokens=split.accepted,
-            query_start_loc=split.starts,
-            max_query_len=layer.num_spec + 1,
-        )
-        trackers = layer._replayssm_ring_start, layer._replayssm_prev_num_accepted
-        arguments: tuple = (qkv, a, b, x["A_log"], x["dt_bias"], x["scale"], *layer.kv_cache[1:])
-        arguments += (out, split.slots, split.starts, *trackers)
-        kernels.verify_tokens(
-            *arguments, window=layer.replayssm_buffer_len, half_reads=self.half_reads, **options
-        )
+    def skips_copies(self, state: Any, batch: Any) -> bool:
+        """Only the GPU knows how many drafts were accepted, so vLLM launches its copies and
+        snapshots at every step. Most find nothing to do, while a lone user waits for that Python.
+        """
+        if not (plan := state.prefix_caching and state._mamba_ctx.replayssm):
+            return False
+        skips = not self.hits and is_mid_block(batch, state.vllm_config, plan.mamba_block_size)
+        plan.materialize_prefixes = not skips  # which holds until after sampling
+        return skips
+
+    def after_moves(self, state: Any, batch: Any) -> None:
+        if self.hits and state.prefix_caching:
+            host.binding().empty_rings_of_hits(state, batch, self.hits)
+        self.hits = []
+
+    def before_step(self, state: Any, batch: Any, every: dict[str, Any]) -> None:
+        if (metadata := every.get(self.layers[0].layer.prefix)) is None:  # as for the drafter
+            return
+        host.binding().mark_prompts(self, state, batch, metadata)
+        if not metadata.num_prefills:
+            return
+        resumes = batch.num_computed_tokens_np > 0
+        if metadata.spec_sequence_masks is not None:
+            resumes &= ~metadata.spec_sequence_masks_cpu.numpy()[: len(resumes)]
+        if resumes.any():
+            self._fold_resumed_prompts(every, metadata.has_initial_state)
+
+    def _fold_resumed_prompts(self, every: dict[str, Any], has_state: torch.Tensor) -> None:
+        """A new prompt's trackers are its slot's last user's. vLLM resets all after the step."""
+        tables = (every[view.layer.prefix].non_spec_state_indices_tensor for view in self.layers)
+        slots = torch.stack(list(tables))
+        trackers = self.layers[0].trackers()  # all cache groups have the same starts and counts
+        start, count = trackers["ring_start"][slots[0]], trackers["ring_count"][slots[0]]
+        self.rings.fold(self.layers, slots, slots, start, count * has_state)

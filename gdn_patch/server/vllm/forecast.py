@@ -7,19 +7,13 @@ only asked for its name.
 import importlib
 import json
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from ...board import BOARD
 from ...errors import PatchError
-from ...hosts import vllm
-from .. import rebind
-from ..routing import Gpu
-from ..seam import Loaded
-from . import building, choice, features, lean, wishes
-from .layer import is_gdn_model
-
-_ROW = vllm.VLLM.rows[-1]
+from ...hosts.vllm import v0_35
+from ...own_kernels import Gpu
+from ..states import STATES
+from . import facts, report
 
 
 def _gpu() -> Gpu | None:
@@ -37,53 +31,25 @@ def _gpu() -> Gpu | None:
 
 
 def _config(command_line: list[str]) -> Any:
-    arguments = importlib.import_module(_ROW.modules["arguments"])
+    arguments = importlib.import_module(v0_35.ROW.modules["arguments"])  # this starts our patch
     parser = arguments.FlexibleArgumentParser(prog="vllm")
     serve = parser.add_subparsers().add_parser("serve")
-    importlib.import_module(_ROW.modules["flags"]).make_arg_parser(serve)
+    importlib.import_module(v0_35.ROW.modules["flags"]).make_arg_parser(serve)
     parsed = parser.parse_args(["serve", *command_line])
     parsed.model = parsed.model_tag or parsed.model
     server = importlib.import_module("vllm.usage.usage_lib").UsageContext.OPENAI_API_SERVER
     return arguments.AsyncEngineArgs.from_cli_args(parsed).create_engine_config(server)
 
 
-def stand_in(loaded: Loaded, config: Any) -> Any:
-    """A layer without weights, which has what the verdicts read."""
-    model, namespace = config.model_config.hf_text_config, loaded.namespace
-    if not is_gdn_model(config):
-        raise PatchError("This model has no Gated DeltaNet layers, so gdn-decode does nothing")
-    layer: Any = object.__new__(rebind.class_with(namespace, vllm.DECODE))
-    beta_scale = 2.0 if getattr(model, "linear_allow_neg_eigval", False) else 1.0
-    packed = namespace["envs"].VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE and beta_scale == 1
-    backend = namespace[vllm.BACKEND_CHOICE](config)[0]
-    vars(layer).update(
-        vllm_config=config,
-        model_config=config.model_config,
-        cache_config=config.cache_config,
-        tp_size=config.parallel_config.tensor_parallel_size,
-        num_k_heads=model.linear_num_key_heads,
-        num_v_heads=model.linear_num_value_heads,
-        head_k_dim=model.linear_key_head_dim,
-        head_v_dim=model.linear_value_head_dim,
-        activation=model.hidden_act,
-        beta_scale=beta_scale,
-        enable_packed_recurrent_decode=packed,
-        chunk_gated_delta_rule=SimpleNamespace(**{lean.REQUESTED: backend}),
-    )
-    return layer
-
-
 def forecast(command_line: list[str]) -> dict[str, Any]:
     gpu = _gpu()
     config = _config(command_line)
-    loaded = vars(importlib.import_module(_ROW.modules["layer"]))[building.LOADED]
-    layer = stand_in(loaded, config)
-    if wishes.of(config) == "yes" and (
-        why := choice.refusal_besides_speculation(layer, config, layer.beta_scale)
-    ):
-        raise ValueError(f"{choice.FLAG} {why}")
-    found = features.verdicts(layer, loaded, gpu)
-    return {"features": found, "warnings": BOARD.warnings}
+    if not hasattr(config.model_config.hf_text_config, "linear_num_value_heads"):
+        raise PatchError("This model has no Gated DeltaNet layers, so gdn-decode does nothing")
+    engine = facts.of_engine(config)
+    if engine.wish == "yes" and engine.refusal:
+        raise ValueError(engine.refusal)
+    return {"features": report.verdicts_for(engine, gpu), "warnings": STATES.warnings}
 
 
 def main(result: str, *command_line: str) -> None:

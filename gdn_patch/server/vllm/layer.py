@@ -1,103 +1,174 @@
-"""Finds and replaces what vLLM's GDN layer runs."""
+"""vLLM's GDN layer as the core sees it, and the one hook on its core."""
 
 import functools
-import importlib
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...hosts import vllm
-from ...hosts.table import Row
-from .. import rebind
-from ..routing import kernels
-from ..seam import Loaded
+from ... import features
+from ...features import Feature
+from ...hosts.vllm import names
+from .. import fallback, patching, plugins
+from ..core import deferring
+from ..core.layer_core import LayerCore
+from ..core.rings import Rings
+from ..core.views import Activations, Conv, LayerFacts, Norm, Recurrence, RingPools, Rows, Trackers
+from ..patching import Function
+from ..states import STATES
+from . import facts, host, norm, steps
 
-DECODES_TAKEN = "_gdn_decode_decodes_taken"  # on a step's metadata, if its decode rows are padding
-
-
-def is_gdn_model(config: Any) -> bool:
-    return hasattr(config.model_config.hf_text_config, "linear_num_value_heads")
-
-
-def layers_in(config: Any) -> list[Any]:
-    layers = config.compilation_config.static_forward_context.values()
-    return [layer for layer in layers if hasattr(layer, vllm.DECODE)]
+_VIEW = "_gdn_decode_view"  # on a layer
 
 
-def shape_of_layer(layer: Any) -> "kernels.delta_rule.schedule.Shape":
-    H, HV = layer.num_k_heads // layer.tp_size, layer.num_v_heads // layer.tp_size
-    sizes = H, HV, layer.head_k_dim, layer.head_v_dim, layer.get_state_dtype()[1]
-    return kernels.delta_rule.schedule.Shape(*sizes)
+class LayerView:
+    """A `core.views.Layer`."""
+
+    def __init__(self, layer: Any):
+        self.layer, self.home, self.binding = layer, host.module("layer"), host.binding()
+        self.config: Any = None  # if the layer was built while we were in
+        self.stock_core: Function  # set for each call
+        self.core = LayerCore(self)
+
+    @functools.cached_property
+    def facts(self) -> LayerFacts:
+        return facts.of_layer(self.layer, self.config)
+
+    @functools.cached_property
+    def why_norm_stays(self) -> str | None:
+        return norm.why_it_stays(self.layer)
+
+    @property
+    def host_replays(self) -> bool:
+        return getattr(self.layer, "use_replayssm", False)
+
+    def cache(self) -> Sequence[Tensor]:
+        return self.binding.cache(self.layer, self.home)
+
+    def recurrence(self) -> Recurrence:
+        layer = self.layer
+        return {
+            "A_log": layer.A_log,
+            "dt_bias": layer.dt_bias,
+            "scale": layer.head_k_dim**-0.5,
+            "state": self.cache()[1],
+            "first_slot": STATES.row.first_slot,
+        }
+
+    def conv(self) -> Conv:
+        history, conv = self.cache()[0], self.layer.conv1d
+        channels_first = getattr(self.home, "is_conv_state_dim_first", bool)()
+        return {
+            "conv_state": history if channels_first else history.mT,
+            "conv_weight": conv.weight.squeeze(1),
+            "conv_bias": conv.bias,
+        }
+
+    def rings(self) -> RingPools:
+        d, k, g = self.cache()[2:5]
+        if d.dtype is torch.bfloat16:  # only we read them, and fp16 rounds less
+            d, k = d.view(torch.float16), k.view(torch.float16)
+        return {"d_cache": d, "k_cache": k, "g_cache": g}
+
+    def trackers(self) -> Trackers:
+        start, count = self.layer._replayssm_ring_start, self.layer._replayssm_prev_num_accepted
+        return {"ring_start": start, "ring_count": count}
+
+    def norm(self, x: Activations) -> Norm:
+        return norm.arguments(self.layer, x)
+
+    def norm_is_in_a_graph(self) -> bool:
+        return self.home.get_forward_context().cudagraph_runtime_mode.name == "PIECEWISE"
+
+    def skip_norm(self) -> None:
+        norm.skip_next(self.layer)
+
+    def may_bypass(self, feature: Feature) -> bool:
+        layer, functions = self.layer, vars(self.home)
+        bypassed = {names.CORE: self.stock_core, **plugins.methods(layer, names.DECODE)}
+        if feature is features.FUSED_STEP:
+            bypassed |= {name: functions[name] for name in (names.CONV, names.PACKED)}
+        else:
+            bypassed |= {own: functions[alias] for alias, own in names.PREFILL_FUNCTIONS.items()}
+            operator = layer.chunk_gated_delta_rule
+            bypassed |= plugins.methods(operator, "forward_cuda", "forward_native")
+        return not plugins.changed(feature, bypassed)
+
+    def metadata(self) -> Any:
+        """None in a dummy run that leaves the layer out."""
+        every = self.home.get_forward_context().attn_metadata
+        return every.get(self.layer.prefix) if isinstance(every, dict) else None
+
+    def convolve_drafts(self, qkv: Tensor) -> Tensor:
+        conv, layer = self.conv(), self.layer
+        tables = steps.conv_tables_for_drafts(self.metadata(), layer.num_spec + 1)
+        weights = conv["conv_weight"], conv["conv_bias"], layer.activation
+        return getattr(self.home, names.CONV)(qkv, conv["conv_state"], *weights, **tables)
+
+    def note_prefilled(self, slots: Tensor) -> None:
+        if self.host_replays:
+            self.binding.empty_rings(self.layer, slots)
+
+    def run_stock(self, rows: Rows, x: Activations) -> None:
+        layer, every = self.layer, self.home.get_forward_context().attn_metadata
+        whole = every[layer.prefix]
+        if rows is Rows.DECODES:
+            return getattr(layer, names.DECODE)(x.qkv, x.b, x.a, x.out, steps.decodes(whole))
+        every[layer.prefix] = steps.for_stock(whole, rows)
+        try:
+            self.stock_core(layer, mixed_qkv=x.qkv, b=x.b, a=x.a, core_attn_out=x.out)
+        finally:
+            every[layer.prefix] = whole
 
 
-def channels_first(conv_state: Tensor, namespace: dict[str, Any]) -> Tensor:
-    return conv_state if namespace.get("is_conv_state_dim_first", bool)() else conv_state.mT
+def view_of(layer: Any) -> LayerView:
+    if (view := vars(layer).get(_VIEW)) is None:
+        view = vars(layer)[_VIEW] = LayerView(layer)
+    return view
 
 
-def methods(layer: Any, *names: str) -> dict[str, Any]:
-    """As a built layer has them: a plugin's subclass may override them."""
-    return {name: getattr(layer, name) for name in names if hasattr(layer, name)}
+def rings_of(layer: Any) -> Rings | None:
+    """None for any layer whose writes we do not defer."""
+    view = vars(layer).get(_VIEW)
+    return view and view.core.rings
 
 
-def core_arguments(
-    layer: Any, namespace: dict[str, Any], row: Row, virtual_engine: int | None = None
-) -> dict[str, Any]:
-    """Those of our steps that belong to the layer. vLLM may swap the cache between calls."""
-    cache = layer.kv_cache if virtual_engine is None else layer.kv_cache[virtual_engine]
-    return {
-        "A_log": layer.A_log,
-        "dt_bias": layer.dt_bias,
-        "scale": layer.head_k_dim**-0.5,
-        "state": cache[1],
-        "conv_state": channels_first(cache[0], namespace),
-        "conv_weight": layer.conv1d.weight.squeeze(1),
-        "conv_bias": layer.conv1d.bias,
-        "first_slot": row.first_slot,
-    }
-
-
-def trial_arguments(layer: Any) -> tuple[tuple[Any, ...], list[Tensor], Tensor]:
-    """(a token up to `scale`, pools with rings, out), with the dtypes and alignments of serving."""
-    zeros = functools.partial(torch.zeros, device=layer.vllm_config.device_config.device)
-    layouts = zip(layer.get_state_shape()[1:], layer.get_state_dtype()[1:], strict=True)
-    pools = [zeros(1, *shape, dtype=dtype) for shape, dtype in layouts]
-    (_, HV, V, K), H, dtype = pools[0].shape, pools[2].shape[1], layer.model_config.dtype
-    qkv, gate = zeros(1, 2 * H * K + HV * V, dtype=dtype), zeros(1, HV, dtype=dtype)
-    weights = (zeros(HV, dtype=weight.dtype) for weight in (layer.A_log, layer.dt_bias))
-    return (qkv, gate, gate, *weights, 1.0), pools, zeros(1, HV, V, dtype=dtype)
-
-
-def metadata_of(layer: Any, context: Any) -> Any:
-    """None in a dummy run that leaves the layer out."""
-    every = context.attn_metadata
-    return every.get(layer.prefix) if isinstance(every, dict) else None
-
-
-def usual_core(layer: Any, *batch: Tensor) -> None:
-    """That of its class, past `replace_core`."""
-    getattr(type(layer), vllm.CORE)(layer, *batch)
-
-
-def usual_core_with(metadata: Any, layer: Any, context: Any, *batch: Tensor) -> None:
-    """As if the step had this metadata."""
-    every = context.attn_metadata
-    whole, every[layer.prefix] = every[layer.prefix], metadata
+def _core(
+    stock: Function, layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor
+) -> None:
+    view, step = view_of(layer), None
     try:
-        usual_core(layer, *batch)
-    finally:
-        every[layer.prefix] = whole
+        step = (metadata := view.metadata()) and steps.view_of(metadata)
+    except Exception as error:  # --force lets the metadata differ
+        if view.core.rings:
+            raise
+        fallback.note_failure(features.FUSED_STEP, error)
+    if not step:
+        return stock(layer, mixed_qkv=mixed_qkv, b=b, a=a, core_attn_out=core_attn_out)
+    view.stock_core = stock
+    return view.core.run(step, Activations(mixed_qkv, a, b, core_attn_out))
 
 
-def replace_core(layer: Any, run: rebind.Function) -> None:
-    """Of one built layer, for as long as it lives."""
-    rebind.on_instance(layer, vllm.CORE, lambda _: lambda *a, **named: run(*a, **named))
+def _construct(stock: Function, layer: Any, *arguments: Any, **named: Any) -> None:
+    STATES.has_gdn_layers, STATES.gathering = True, STATES.has(features.REPORT)
+    stock(layer, *arguments, **named)
+    view_of(layer).config = config = host.module("layer").get_current_vllm_config()
+    if STATES.has(features.DEFERRED_WRITES) and config.cache_config.use_replayssm:
+        # It raises where stock would have refused the flag, and before the weights are loaded.
+        deferring.by_config(facts.of_engine(config, [layer]))
 
 
-def replace_method(layer: Loaded, name: str, wrap: rebind.Wrap) -> None:
-    rebind.method(layer.namespace, rebind.class_with(layer.namespace, vllm.DECODE), name, wrap)
+def install(home: ModuleType) -> None:
+    owner = patching.class_with(home, names.DECODE)
+    patching.replace(owner, "__init__", _construct)
+    if any(map(STATES.has, (features.FUSED_STEP, features.LEAN_STEP, features.DEFERRED_WRITES))):
+        patching.replace(owner, names.CORE, _core)
 
 
-def replace_function(layer: Loaded, role: str, name: str, wrap: rebind.Wrap) -> None:
-    home = importlib.import_module(layer.row.modules[role])  # the layer has imported it
-    rebind.everywhere(vars(home), name, wrap)
+def give_rings(layers: Sequence[Any], rings: Rings) -> None:
+    """From now on no other core can read their slots, so the hook outlasts `unpatch`."""
+    patching.replace(host.layer_class(), names.CORE, _core, lasting=True)
+    for layer in layers:
+        view_of(layer).core.rings = rings

@@ -10,15 +10,17 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ... import __version__
-from ...board import Verdict
-from ...hosts import vllm
-from .. import rebind
-from ..fallback import or_stock
-from ..rebind import Function
-from ..seam import Loaded
+from ...features import METRICS
+from ...hosts.vllm import names
+from ...verdicts import Verdict
+from .. import patching
+from ..fallback import attempt
+from ..patching import Function
+from . import host
 
 FOLDER = "_GDN_DECODE_REPORTS"  # a variable, which all of a server's processes inherit
 _FORMAT = 1
@@ -62,30 +64,20 @@ def _make_folder() -> None:
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
 
 
-def _guarded(function: Function) -> Function:
-    return or_stock(vllm.VLLM, vllm.METRICS, function, lambda *_: None)
+def _read_flags(stock: Function, owner: type, args: Any) -> Any:
+    attempt(METRICS, _make_folder)
+    return stock(owner, args)
 
 
-def attach_to_arguments(loaded: Loaded) -> None:
+def _get_registry(stock: Function) -> Any:
+    attempt(METRICS, _register, registry := stock())
+    return registry
+
+
+def install_in_arguments(arguments: ModuleType) -> None:
     """A server reads its arguments before it starts any other process."""
-
-    def wrap(stock: Function) -> Function:
-        def from_cli_args(owner: type, args: Any) -> Any:
-            _guarded(_make_folder)()
-            return stock(owner, args)
-
-        return from_cli_args
-
-    rebind.method(loaded.namespace, loaded.namespace[vllm.ARGUMENTS[0]], "from_cli_args", wrap)
+    patching.replace(getattr(arguments, names.ARGUMENTS[0]), "from_cli_args", _read_flags)
 
 
-def attach_to_frontend(loaded: Loaded) -> None:
-    def wrap(stock: Function) -> Function:
-        def get_registry() -> Any:
-            _guarded(_register)(registry := stock())
-            return registry
-
-        return get_registry
-
-    home = importlib.import_module(loaded.row.modules["metrics"])
-    rebind.everywhere(vars(home), vllm.REGISTRY, wrap)
+def install_in_frontend(_: ModuleType) -> None:
+    patching.replace_everywhere(host.module("metrics"), names.REGISTRY, _get_registry)

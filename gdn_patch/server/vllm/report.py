@@ -1,61 +1,40 @@
-"""When a worker has warmed up, it logs what it runs, and refuses to go on if it is strict."""
+"""Each feature's verdict: for the block that a worker logs after its warm-up, and for `status`."""
 
 import logging
-import os
-import sys
 from typing import Any
 
-from ... import board
-from ...board import BOARD, Verdict
-from ...hosts import vllm
-from .. import rebind
-from ..fallback import or_stock
-from ..rebind import Function
-from ..routing import kernels
-from ..seam import Loaded
-from . import features, metrics
-from .layer import layers_in
+from ... import verdicts
+from ...features import FEATURES
+from ...own_kernels import Gpu, kernels
+from ...verdicts import Verdict
+from .. import function_named
+from ..states import STATES
+from . import facts, host, metrics
 
 
-def _report(loaded: Loaded, worker: Any) -> None:
-    if not (layers := layers_in(worker.vllm_config)):
+def verdicts_for(engine: facts.Engine, gpu: Gpu | None) -> dict[str, Verdict]:
+    """Raises ValueError if the server would refuse to start."""
+    found = {}
+    for feature in FEATURES:
+        if feature.decide and (verdict := function_named(feature.decide)(engine, gpu)):
+            found[feature.name] = STATES.overruled(feature, verdict)
+    # A feature without a line of its own gets one when it lets us down.
+    others = (STATES.fallbacks & STATES.withdrawn.keys()) - found.keys()
+    return found | {name: Verdict("off", STATES.withdrawn[name]) for name in sorted(others)}
+
+
+def log_block(worker: Any) -> None:
+    if not (layers := host.layers_in(worker.vllm_config)):
         return
-    layer, gpu = layers[0], kernels.launch.gpu_of(worker.device)
-
-    def verdicts() -> dict[str, Verdict]:
-        found = features.verdicts(layer, loaded, gpu)
-        lesser = (BOARD.fallbacks & BOARD.withdrawn.keys()) - found.keys()
-        return found | {name: Verdict("off", BOARD.withdrawn[name]) for name in sorted(lesser)}
-
-    found = verdicts()
-    BOARD.warnings += board.warnings_in(found)
+    engine, gpu = facts.of_engine(worker.vllm_config, layers), kernels.launch.gpu_of(worker.device)
+    found = verdicts_for(engine, gpu)
+    STATES.warnings += verdicts.warnings_in(found)
     if not worker.rank:
-        log = logging.getLogger(vllm.VLLM.logger_name)
-        log.info("%s runs with:", BOARD.heading)
-        for line, verdict in zip(board.lines(found), found.values(), strict=True):
-            log.log(logging.WARNING if verdict.warns else logging.INFO, "gdn-decode | %s", line)
-    BOARD.on_change = lambda: metrics.publish(verdicts(), len(BOARD.fallbacks))
-    BOARD.on_change()
-
-
-def layer_init(loaded: Loaded, stock: Function) -> Function:
-    report = or_stock(vllm.VLLM, vllm.REPORT, _report, lambda *_: None)
-
-    def reporting(warm_up: Function) -> Function:
-        def call(worker: Any, *arguments: Any, **named: Any) -> Any:
-            result = warm_up(worker, *arguments, **named)
-            BOARD.gathering = False
-            report(loaded, worker)
-            board.refuse_if_strict(os.environ, BOARD.warnings)
-            return result
-
-        return call
-
-    def init(layer: Any, *arguments: Any, **named: Any) -> None:
-        if module := sys.modules.get(loaded.row.modules["worker"]):
-            owner = rebind.class_with(vars(module), vllm.WARM_UP)
-            rebind.method(vars(module), owner, vllm.WARM_UP, reporting)
-            BOARD.gathering = True
-        stock(layer, *arguments, **named)
-
-    return init
+        if STATES.shortfall:
+            STATES.log.warning("gdn-decode: %s", STATES.shortfall)
+        STATES.log.info("%s runs with:", STATES.heading)
+        for line, verdict in zip(verdicts.lines(found), found.values(), strict=True):
+            level = logging.WARNING if verdict.warns else logging.INFO
+            STATES.log.log(level, "gdn-decode | %s", line)
+    STATES.on_change = lambda: metrics.publish(verdicts_for(engine, gpu), len(STATES.fallbacks))
+    STATES.on_change()

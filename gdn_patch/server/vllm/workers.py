@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...hosts import vllm
+from ...hosts.vllm import names
 
 _BLOCK_STEP = 128  # tokens; no attention backend rounds a block up further
 
@@ -15,7 +15,7 @@ def are_all_ours(config: Any) -> bool:
     """Only then is each of them patched, and sure to vote."""
     parallel = config.parallel_config
     return (
-        parallel.worker_cls in ("auto", vllm.WORKER)
+        parallel.worker_cls in ("auto", names.WORKER)
         and parallel.distributed_executor_backend in ("uni", "mp")
         and parallel.nnodes == 1
         and parallel.data_parallel_size_local == parallel.data_parallel_size
@@ -31,24 +31,27 @@ def all_agree(agrees: bool, group: str) -> bool:
     return bool(votes)
 
 
-def least_cache_bytes(layer: Any) -> int:
-    """With this much, vLLM starts: it needs the longest context, and a block for each sequence."""
-    config, layouts = (
-        layer.vllm_config,
-        zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True),
-    )
-    page = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts)
-    model, parallel = config.model_config, config.parallel_config
-    drafts = config.num_speculative_tokens
-    layers = model.get_num_layers_by_block_type(parallel, "attention") + bool(drafts)
+def _token_bytes(config: Any) -> int:
+    """In one attention layer's cache."""
+    model = config.model_config
     itemsize = 1 if config.cache_config.cache_dtype.startswith("fp8") else model.dtype.itemsize
-    token = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * itemsize
-    block = math.ceil(page / token / _BLOCK_STEP) * _BLOCK_STEP
+    return 2 * model.get_num_kv_heads(config.parallel_config) * model.get_head_size() * itemsize
+
+
+def block_for(config: Any, page_bytes: int) -> int:
+    """At most this many tokens: vLLM grows attention's block until it is as large as a page."""
+    return math.ceil(page_bytes / _token_bytes(config) / _BLOCK_STEP) * _BLOCK_STEP
+
+
+def least_cache_bytes(config: Any, block: int) -> int:
+    """With this much, vLLM starts: it needs the longest context, and a block for each sequence."""
+    model, drafts = config.model_config, config.num_speculative_tokens
+    layers = model.get_num_layers_by_block_type(config.parallel_config, "attention") + bool(drafts)
     states = 4 * (3 + drafts)  # of one request, in all cache groups
     blocks = max(
         model.max_model_len // block + 2 + states, config.scheduler_config.max_num_seqs + 1
     )
-    return blocks * block * layers * token
+    return blocks * block * layers * _token_bytes(config)
 
 
 def expected_cache_bytes(config: Any, model: torch.nn.Module, device: torch.device) -> float:

@@ -1,0 +1,139 @@
+"""All that gdn-decode puts into a host, in order. docs/adapter.md says how the parts fit.
+
+`apply` and `status` read this list without torch, so a record names its functions as entry points
+do, from the package `server`. What a feature relies on in each release is in `hosts`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from . import settings
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    name: str
+    gives: str  # what a user would miss
+    # By role: the function that gets that module of the host once it has run. Each runs once.
+    install: Mapping[str, str] = field(default_factory=dict)
+    decide: str | None = None  # gives its line in the start-up block and in `status MODEL`
+    requires: "Feature | None" = None
+    switch: str | None = None  # the variable that turns it off
+    forcible: bool = False  # only where differing code could not spoil results in silence
+
+
+_DECODING, _PROMPTS, _BUSY = "faster decoding", "faster prompts", "faster large batches"
+_CPU, _REPORTS = "lighter CPU load", "reports"
+
+_LAYER = {"layer": "vllm.layer:install"}
+_WARM_UP = {"worker": "vllm.startup:install_in_worker"}
+_MODEL_STATE = {"runner": "vllm.startup:install_in_runner"}
+
+PACKED_DECODE = Feature(
+    "packed decode",
+    _DECODING,
+    {"fla": "packed:install"},
+    "core.decoding:decide_packed",
+    forcible=True,
+)
+FUSED_STEP = Feature("fused step", _DECODING, _LAYER, "core.decoding:decide_fused", forcible=True)
+FUSED_NORM = Feature("fused norm", _DECODING)
+MIXED_BATCHES = Feature(
+    "speculative and mixed batches", _DECODING, {"layer": "vllm.tokens:install"}, forcible=True
+)
+LEAN_STEP = Feature(
+    "lean step",
+    _PROMPTS,
+    _LAYER | _WARM_UP,
+    "core.prompts:decide",
+    requires=MIXED_BATCHES,  # it stands in for that kernel too
+    switch=settings.LEAN_STEP,
+)
+LATE_TABLES = Feature(
+    "late tables",
+    _PROMPTS,
+    {"layer": "vllm.engine.prefill_tables:install"},
+    requires=LEAN_STEP,
+    switch=settings.LEAN_STEP,
+)
+LARGER_GRAPHS = Feature(
+    "larger graphs",
+    _PROMPTS,
+    {
+        "model defaults": "vllm.engine.graph_sizes:install_in_config",
+        "worker": "vllm.engine.graph_sizes:install_in_worker",
+    },
+    "vllm.engine.graph_sizes:decide",
+    switch=settings.LEAN_STEP,
+)
+QUIET_ALLOCATION = Feature(
+    "quiet allocation",
+    _CPU,
+    {"scheduler": "vllm.engine.allocation:install"},
+    switch=settings.LEAN_STEP,
+)
+MERGED_STREAMS = Feature(
+    "merged streams",
+    _CPU,
+    {"frontend": "vllm.engine.output_batching:install"},
+    switch=settings.LEAN_STEP,
+)
+REPEATED_STEPS = Feature("repeated steps", _CPU, _MODEL_STATE, switch=settings.LEAN_STEP)
+DEFERRED_WRITES = Feature("deferred writes", _BUSY, _LAYER | _MODEL_STATE, "core.deferring:decide")
+HALF_READS = Feature(
+    "half reads", _BUSY, decide="core.deferring:decide_half_reads", requires=DEFERRED_WRITES
+)
+SPECULATION = Feature(
+    "speculation with replay",
+    "faster speculation",
+    {"layer": "vllm.deferring:lift_limit_on_drafts", "scheduler": "vllm.engine.sessions:install"},
+    requires=DEFERRED_WRITES,
+)
+NEXT_REPLAY = Feature(
+    "replay in Qwen3-Next",
+    _BUSY,
+    {"model defaults": "vllm.qwen3_next:install"},
+    requires=DEFERRED_WRITES,
+)
+BY_DEFAULT = Feature(
+    "deferred writes by default",
+    _BUSY,
+    {"arguments": "vllm.replay_flag:install"},
+    requires=DEFERRED_WRITES,
+)
+ATTENTION = Feature(
+    "paged attention",
+    "faster attention",
+    {
+        **_LAYER,
+        **_WARM_UP,
+        "triton attention": "vllm.attention:install_behind_triton",
+        "flash attention": "vllm.attention:install_behind_flash",
+    },
+    "vllm.attention:decide",
+    switch=settings.ATTENTION,
+)
+EXPERTS = Feature(
+    "experts",
+    "faster experts",
+    _LAYER | {"moe runner": "vllm.experts:install"},
+    "vllm.experts:decide",
+    switch=settings.MOE,
+)
+REPORT = Feature("start-up block", _REPORTS, _LAYER | _WARM_UP)
+METRICS = Feature(
+    "metrics",
+    _REPORTS,
+    {
+        "arguments": "vllm.metrics:install_in_arguments",
+        "frontend": "vllm.metrics:install_in_frontend",
+    },
+    requires=REPORT,
+)
+
+FEATURES = (
+    *(PACKED_DECODE, FUSED_STEP, FUSED_NORM, MIXED_BATCHES),
+    *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION, MERGED_STREAMS, REPEATED_STEPS),
+    *(DEFERRED_WRITES, HALF_READS, SPECULATION, NEXT_REPLAY, BY_DEFAULT),
+    *(ATTENTION, EXPERTS, REPORT, METRICS),
+)

@@ -1,0 +1,1 @@
+"""What we do and why, in terms of views.py. Nothing here knows a host's objects."""

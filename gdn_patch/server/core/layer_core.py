@@ -1,0 +1,266 @@
+"""The one dispatcher for a layer's core: its conv, its recurrence and, at times, its norm.
+
+    decode step       deferred_step, or decode_step for a small batch, or the host
+    mixed step        prefill_step or the host for the prompts, then the decoding rows
+    speculative step  the host's conv and verify_tokens, then the prompts
+
+The host and the kernels without rings read a plain state. Where writes are deferred, the slots
+that they get were folded before the step.
+"""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ...features import FUSED_STEP, LEAN_STEP, Feature
+from ...own_kernels import Ranges, kernels
+from ...verdicts import UNMEASURED
+from ..fallback import attempt
+from ..routing import in_capture
+from ..states import STATES
+from . import decoding
+from . import prompts as prompts_policy
+from .rings import Rings
+from .views import Activations, Decodes, Drafts, Layer, Norm, Prompts, Rows, Step
+
+Plan = TypeVar("Plan")
+
+_PADDING = -1
+
+
+@dataclass
+class _FusedPlan:
+    workspace: Tensor  # has a row for each row of the largest batch that is fused
+    with_norm: bool
+
+
+@dataclass
+class _LeanPlan:
+    wins: Ranges[bool]
+    workspace: Tensor  # for the decoding rows; it grows
+
+
+def _unless_refused(feature: Feature, plan: Plan | str | None) -> Plan | None:
+    """A text is the reason for having no plan."""
+    if not isinstance(plan, str):
+        return plan
+    STATES.withdraw(feature, plan)
+    return None
+
+
+class LayerCore:
+    def __init__(self, layer: Layer):
+        self.layer = layer
+        self.rings: Rings | None = None
+        # Each is made once, outside any capture, and compiles all that it may launch.
+        self.fused: _FusedPlan | None = None
+        self.lean: _LeanPlan | None = None
+        self._has_planned_fused = self._has_planned_lean = False
+
+    def run(self, step: Step, x: Activations) -> None:
+        if not self._has_planned_lean and not in_capture(x.out):
+            self._has_planned_lean = True
+            self.lean = _unless_refused(LEAN_STEP, attempt(LEAN_STEP, self._plan_lean, x))
+        if step.drafts and self.rings:
+            self._speculative_step(self.rings, step.drafts, step.prompts, x)
+        elif step.prompts and not step.drafts:
+            self._mixed_step(step, step.prompts, x)
+        elif step.decodes and not step.drafts:
+            self._decode_step(step, step.decodes, x)
+        else:
+            self.layer.run_stock(Rows.ALL, x)
+
+    def _decode_step(self, step: Step, decodes: Decodes, x: Activations) -> None:
+        if self.rings and self.rings.deferred_rows(step):
+            self._defer(self.rings, decodes.slots, x, with_norm := self._norm_is_ours())
+            if with_norm:
+                self.layer.skip_norm()
+        elif not attempt(FUSED_STEP, self._fuse, decodes, x):
+            self.layer.run_stock(Rows.ALL, x)
+
+    def _mixed_step(self, step: Step, prompts: Prompts, x: Activations) -> None:
+        rings = self.rings if self.rings and self.rings.deferred_rows(step) else None
+        # The prompts go first, as the host's prefill writes all rows of the output.
+        is_lean = self._run_prompts(prompts, x, Rows.PROMPTS if rings else Rows.ALL)
+        if not step.decodes:
+            return
+        if rings:
+            self._defer(rings, step.decodes.slots, x, with_norm=False)
+        elif is_lean and not attempt(LEAN_STEP, self._decode_beside_prompts, step.decodes, x):
+            self.layer.run_stock(Rows.DECODES, x)
+
+    def _speculative_step(
+        self, rings: Rings, drafts: Drafts, prompts: Prompts | None, x: Activations
+    ) -> None:
+        norm = self.layer.norm(x) if not prompts and self._norm_is_ours() else Norm()
+        drafted = x.at(drafts.tokens) if prompts else x
+        convolved = drafted._replace(qkv=self.layer.convolve_drafts(drafted.qkv))
+        self._verify(rings, drafts, convolved, norm)
+        if norm:
+            self.layer.skip_norm()
+        if not prompts:
+            return
+        self._run_prompts(prompts, prompted := x.at(drafts.prompt_tokens), Rows.PROMPTS)
+        if isinstance(drafts.tokens, Tensor):  # so the parts were copies
+            x.out[drafts.tokens], x.out[drafts.prompt_tokens] = drafted.out, prompted.out
+
+    def _run_prompts(self, prompts: Prompts, x: Activations, or_else: Rows) -> bool:
+        """Whether the lean step took them. If not, the host has taken the rows `or_else`."""
+        if is_lean := bool(attempt(LEAN_STEP, self._prefill, prompts, x)):
+            self.layer.note_prefilled(prompts.slots)
+        else:
+            self.layer.run_stock(or_else, x)
+        return is_lean
+
+    def _norm_is_ours(self) -> bool:
+        return not (self.layer.why_norm_stays or self.layer.norm_is_in_a_graph())
+
+    # With rings. No kernel of the host's could take over from these, so `try_rings` comes first.
+
+    def _defer(self, rings: Rings, slots: Tensor, x: Activations, with_norm: bool) -> None:
+        layer, x = self.layer, x.at(slice(len(slots)))
+        norm = layer.norm(x) if with_norm else Norm()
+        kernels.deferred_step(
+            *x[:3],
+            out=x.out,
+            indices=slots,
+            ages=rings.ages,
+            half_reads=rings.half_reads,
+            **layer.recurrence(),
+            **layer.conv(),
+            **layer.rings(),
+            **norm,
+        )
+
+    def _verify(self, rings: Rings, drafts: Drafts, x: Activations, norm: Norm) -> None:
+        layer = self.layer
+        kernels.verify_tokens(
+            *x[:3],
+            out=x.out,
+            indices=drafts.slots,
+            cu_seqlens=drafts.starts,
+            window=rings.window or 0,
+            half_reads=rings.half_reads,
+            **layer.recurrence(),
+            **layer.rings(),
+            **layer.trackers(),
+            **norm,
+        )
+
+    def try_rings(self, rings: Rings, x: Activations) -> None:
+        """Launches all that they need on a row of padding, and raises what that raises."""
+        zeros = x.out.new_zeros(2, dtype=torch.int32)
+        one, slots = zeros[:1], zeros[:1] + _PADDING
+        for norm in (Norm(), self.layer.norm(x)):
+            if rings.window:
+                self._verify(rings, Drafts(slots, zeros), x, norm)
+            else:
+                self._defer(Rings(rings.half_reads, ages=one), slots, x, bool(norm))
+        rings.fold([self.layer] * 2, slots.expand(2, 1), slots.expand(2, 1), one, one)
+
+    # The fused step
+
+    def _fuse(self, decodes: Decodes, x: Activations) -> bool:
+        layer, plan = self.layer, self.fused
+        if not layer.may_bypass(FUSED_STEP):
+            return False
+        if not self._has_planned_fused and not in_capture(x.out):
+            self._has_planned_fused = True
+            self.fused = _unless_refused(FUSED_STEP, self._plan_fused(decodes.slots, x))
+            return False  # so that the separate kernels are compiled too
+        if not plan or decodes.rows > len(plan.workspace):
+            return False
+        if plan.with_norm and layer.norm_is_in_a_graph():
+            return False
+        self._decode(decodes, x, plan.workspace, plan.with_norm)
+        if plan.with_norm:
+            layer.skip_norm()
+        return True
+
+    def _decode(self, decodes: Decodes, x: Activations, workspace: Tensor, with_norm: bool) -> None:
+        layer, x = self.layer, x.at(slice(len(decodes.slots)))
+        norm = layer.norm(x) if with_norm else Norm()
+        kernels.decode_step(
+            *x[:3],
+            out=x.out,
+            indices=decodes.slots,
+            has_initial_state=decodes.has_state,
+            workspace=workspace,
+            **layer.recurrence(),
+            **layer.conv(),
+            **norm,
+        )
+
+    def _plan_fused(self, like: Tensor, x: Activations) -> _FusedPlan | str:
+        layer, facts = self.layer, self.layer.facts
+        if layer.host_replays:
+            return f"{STATES.host.title}'s replay has its own kernel"
+        if why := decoding.why_not_fused(facts):
+            return why
+        with_norm = not (why := layer.why_norm_stays)
+        if not (rows := decoding.most_fused_rows(facts, like.device, with_norm)):
+            return UNMEASURED
+        workspace = like.new_zeros(rows, facts.shape.H, dtype=torch.int32)
+        try:
+            self._decode(Decodes(1, like.new_full((1,), _PADDING), None), x, workspace, with_norm)
+        except ValueError as error:
+            return str(error)
+        fused = "conv, recurrence and norm" if with_norm else "conv and recurrence"
+        rest = f". The norm stays separate: {why}" if why else ""
+        STATES.say_once(f"fuses {fused} up to batch {rows}{rest}")
+        return _FusedPlan(workspace, with_norm)
+
+    # The lean step
+
+    def _prefill(self, prompts: Prompts, x: Activations) -> bool:
+        layer, plan = self.layer, self.lean
+        if not plan or not layer.may_bypass(LEAN_STEP):
+            return False
+        if STATES.warming_up and not in_capture(x.out):
+            # The host sizes its cache by these steps and compiles its kernels in them. It may get
+            # any later step back, so it takes this one, after ours has run on padding.
+            self._prefill_with(prompts._replace(slots=torch.full_like(prompts.slots, _PADDING)), x)
+            return False
+        wins = plan.wins.at(prompts.rows * layer.facts.shape.HV)
+        if not wins or prompts_policy.host_is_faster(layer.facts, prompts):
+            return False
+        self._prefill_with(prompts, x)
+        return True
+
+    def _prefill_with(self, prompts: Prompts, x: Activations) -> None:
+        kernels.prefill_step(
+            *x[:3],
+            out=x.out,
+            indices=prompts.slots,
+            cu_seqlens=prompts.starts,
+            has_initial_state=prompts.has_state,
+            checkpoint_offsets=prompts.checkpoint_offsets,
+            checkpoint_indices=prompts.checkpoint_slots,
+            **self.layer.recurrence(),
+            **self.layer.conv(),
+        )
+
+    def _decode_beside_prompts(self, decodes: Decodes, x: Activations) -> bool:
+        if not (plan := self.lean) or self.layer.host_replays:
+            return False
+        if len(plan.workspace) < decodes.rows:
+            plan.workspace = plan.workspace.new_zeros(2 * decodes.rows, plan.workspace.shape[1])
+        self._decode(decodes, x, plan.workspace, with_norm=False)
+        return True
+
+    def _plan_lean(self, x: Activations) -> _LeanPlan | str:
+        facts, x = self.layer.facts, x.at(slice(1))
+        if why := prompts_policy.why_not(facts):
+            return why
+        if not any((wins := prompts_policy.wins(facts, x.out.device)).values):
+            return f"{UNMEASURED}. {LEAN_STEP.switch}=1 turns it on"
+        zeros = x.out.new_zeros(2, dtype=torch.int32)
+        slots, is_false = zeros[:1] + _PADDING, zeros[:1] > 0
+        plan = _LeanPlan(wins, zeros.new_zeros(2, facts.shape.H))
+        self._prefill_with(Prompts(1, 0, slots, zeros, is_false), x)
+        if not self.layer.host_replays:
+            self._decode(Decodes(1, slots, is_false), x, plan.workspace, with_norm=False)
+        STATES.say_once("runs steps that hold a prompt through its lean step")
+        return plan

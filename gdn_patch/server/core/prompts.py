@@ -1,0 +1,60 @@
+"""The policy for steps that hold a prompt: the lean step. docs/lean-step.md has the figures."""
+
+import os
+
+import torch
+
+from ... import settings
+from ...own_kernels import Gpu, Ranges, always, kernels
+from ...verdicts import UNDECIDED, UNMEASURED, Verdict
+from ..routing import ours_runs, why_invariance_forbids
+from ..states import STATES
+from .views import EngineFacts, LayerFacts, Prompts
+
+SWITCH = settings.LEAN_STEP
+
+
+def is_forced() -> bool:
+    return settings.is_on(os.environ, SWITCH)
+
+
+def why_not(layer: LayerFacts) -> str | None:
+    if why := why_invariance_forbids():
+        return why
+    if not layer.has_silu or layer.scales_beta:
+        return "this model's conv or beta is of another kind"
+    if not layer.decodes_packed:
+        return f"{STATES.host.title}'s own packed decode is off"
+    if layer.chosen_prefill not in ("auto", "triton") and not is_forced():
+        return f"you chose the {layer.chosen_prefill} backend. {SWITCH}=1 overrides that"
+    return None
+
+
+def wins(layer: LayerFacts, device: torch.device | Gpu) -> Ranges[bool]:
+    """By prompts times value heads."""
+    if is_forced():
+        return always(True)
+    return ours_runs(kernels.prefill.schedules.PREFILL, layer.shape, device)
+
+
+def host_is_faster(layer: LayerFacts, prompts: Prompts) -> bool:
+    HV = layer.shape.HV
+    return (
+        layer.prefill == "flashinfer"
+        # It spends a whole state on each prompt, however short.
+        and prompts.tokens >= 256 * prompts.rows
+        and (prompts.rows >= 4 or HV <= 16)  # it splits one prompt only for few heads
+        # Only then is the GPU busy for longer than the host's millisecond of Python a layer.
+        and prompts.tokens >= 4096
+        and prompts.tokens * layer.hidden_size * HV >= 5e8
+    )
+
+
+def decide(engine: EngineFacts, gpu: Gpu | None) -> Verdict:
+    if why := why_not(engine.layer):
+        return Verdict("off", why)
+    if gpu is None and not is_forced():
+        return UNDECIDED
+    if gpu and not any(wins(engine.layer, gpu).values):
+        return Verdict("off", UNMEASURED, f"on: `tune`, or {SWITCH}=1")
+    return Verdict("on", "steps that hold a prompt take four launches a layer", f"off: {SWITCH}=0")

@@ -1,0 +1,79 @@
+"""The one record of the features' states in this process."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .. import settings
+from ..features import Feature
+from ..hosts.table import Host, Row
+from ..verdicts import Verdict, switched_off
+
+
+@dataclass
+class States:
+    # These two outlast `clear`, as built layers do.
+    host: Host = field(init=False)
+    row: Row = field(init=False)
+
+    heading: str = "gdn-decode"
+    shortfall: str | None = None  # what the user does not get in this release of the host
+    # By a feature's name
+    running: set[str] = field(default_factory=set)
+    refused: dict[str, str] = field(default_factory=dict)  # why it never went in
+    withdrawn: dict[str, str] = field(default_factory=dict)  # why it holds back
+    fallbacks: set[str] = field(default_factory=set)  # it let us down
+    warnings: list[str] = field(default_factory=list)
+    said: set[str] = field(default_factory=set)
+
+    has_gdn_layers: bool = False  # the model's other layers are told nothing of that
+    warming_up: bool = False  # the host measures memory and compiles kernels in these steps
+    gathering: bool = False  # the start-up block is yet to come, and stands for single lines
+    on_change: Callable[[], None] = lambda: None
+
+    @property
+    def log(self) -> logging.Logger:
+        return logging.getLogger(self.host.logger_name)
+
+    def has(self, feature: Feature) -> bool:
+        """It passed the version check, no switch turns it off, and it has not failed."""
+        return feature.name in self.running
+
+    def say_once(self, text: str, level: int = logging.INFO) -> None:
+        if text in self.said:
+            return
+        self.said.add(text)
+        if level >= logging.WARNING:
+            self.warnings.append(f"gdn-decode {text}")
+        elif self.gathering:
+            level = logging.DEBUG
+        self.log.log(level, "gdn-decode %s", text)
+
+    def withdraw(self, feature: Feature, why: str, level: int = logging.INFO) -> None:
+        """With a warning, it counts as a fallback."""
+        self.say_once(f"runs without {feature.name}: {why}", level)
+        if feature.name not in self.withdrawn:
+            self.withdrawn[feature.name] = why
+            self.on_change()
+        if level >= logging.WARNING:
+            self.count_fallback(feature)
+
+    def count_fallback(self, feature: Feature) -> None:
+        if feature.name not in self.fallbacks:
+            self.fallbacks.add(feature.name)
+            self.on_change()
+
+    def overruled(self, feature: Feature, verdict: Verdict) -> Verdict:
+        """A policy's verdict, unless a switch, the version check or a failure came first."""
+        if feature.switch and settings.is_off(os.environ, feature.switch):
+            return switched_off(feature.switch)
+        withdrawn = self.withdrawn.get(feature.name) if verdict.is_on else None
+        why = self.refused.get(feature.name) or withdrawn
+        return Verdict("off", why) if why else verdict
+
+    def clear(self) -> None:
+        vars(self).update(vars(States()))
+
+
+STATES = States()

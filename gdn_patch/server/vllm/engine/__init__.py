@@ -1,0 +1,1 @@
+"""Features of the engine around the model."""

@@ -1,0 +1,151 @@
+"""The mixture of experts, in place of the method that runs a whole layer of them in vLLM."""
+
+import importlib
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import expert_layer
+from ...features import EXPERTS
+from ...hosts.vllm import names
+from ...own_kernels import Gpu, Ranges, always, kernels
+from ...verdicts import UNDECIDED, Verdict
+from .. import patching, plugins
+from ..core import experts as policy
+from ..fallback import or_stock
+from ..patching import Function
+from ..routing import runs_triton, why_invariance_forbids
+from ..states import STATES
+from . import host
+from .facts import Engine
+
+
+class _Decision(NamedTuple):
+    wins: Ranges[bool] = always(False)
+    site: expert_layer.Site | None = None
+    why_not: str = "it failed on its first call"  # where there is no site
+
+
+_DECISION = "_gdn_decode_decision"  # on a runner, from its first call
+
+
+def _padding(tokens: int) -> Tensor | None:
+    """vLLM keeps its mask up to date only where its own routers read it."""
+    if not getattr(importlib.import_module("vllm.envs"), "VLLM_MOE_SKIP_PADDING", False):
+        return None
+    mask = host.module(names.MOE_RUNNER).get_forward_context().is_padding
+    return mask[:tokens] if mask is not None and len(mask) >= tokens else None
+
+
+def _run(layer: expert_layer.Layer, x: Tensor, logits: Tensor, apart: bool) -> Any:
+    """This rank's sum, or its shared and its routed part. The caller adds up the ranks."""
+    shared_out = x.new_empty(x.shape) if apart and "shared" in layer.weights else None
+    out = kernels.moe_decode(
+        x,
+        **layer.weights,
+        router_logits=logits if layer.weights["router_weight"] is None else None,
+        shared_out=shared_out,
+        is_padding=_padding(len(x)),
+    )
+    return out if shared_out is None else (shared_out, out)
+
+
+def _bypassed(runner: Any) -> dict[str, Any]:
+    owner, routed = host.class_with(names.MOE_RUNNER, names.MOE_FORWARD), runner.routed_experts
+    return {
+        names.MOE_FORWARD: patching.stock_of(owner, names.MOE_FORWARD),
+        **plugins.methods(runner.router, "select_experts", "_compute_routing"),
+        **plugins.methods(routed, "forward_modular"),
+        **plugins.methods(routed.quant_method, "apply"),
+    }
+
+
+def _first_call(runner: Any, x: Tensor, logits: Tensor) -> _Decision:
+    if not runs_triton(x.device):
+        return _Decision(why_not="it needs a GPU")
+    if why := policy.why_the_users_backend_stays(runner.moe_config.moe_backend):
+        return _Decision(why_not=why)
+    layer = expert_layer.read(runner, host.release())
+    wins = policy.wins_at(*layer.site, kernels.launch.gpu_of(x.device), STATES.has_gdn_layers)
+    if True in wins.values:
+        if plugins.changed(EXPERTS, _bypassed(runner)):
+            return _Decision(why_not="other code has replaced a part of these layers")
+        STATES.say_once(f"takes small batches of {layer.site.shape} from {layer.site.rival}")
+        for apart in (True, False):  # so that both are compiled in the warm-up
+            _run(layer, x[:1], logits[:1], apart)
+        if runner.routed_scaling_factor == 1:
+            # vLLM's torch operator must return the two parts, and adding them would be a launch.
+            summed = or_stock(EXPERTS)(lambda _, x, y, z, *__: _take(runner, x, y, z, apart=False))
+            patching.replace_on(runner, "_forward_entry", summed)
+    return _Decision(wins, layer.site)
+
+
+def _take(runner: Any, x: Tensor, logits: Tensor, shared_input: Tensor | None, apart: bool) -> Any:
+    if torch.compiler.is_compiling() or not len(x):
+        return NotImplemented
+    kept = vars(runner)
+    try:
+        if _DECISION not in kept:
+            kept[_DECISION] = _Decision()  # in case the next line raises
+            kept[_DECISION] = _first_call(runner, x, logits)
+        if not kept[_DECISION].wins.at(len(x)):
+            return NotImplemented
+        if shared_input is not None and not shared_input.is_set_to(x):
+            return NotImplemented
+        return _run(expert_layer.read(runner, host.release()), x, logits, apart)
+    except expert_layer.UnreadableError as why:
+        kept[_DECISION] = _Decision(why_not=str(why))
+        return NotImplemented
+
+
+@or_stock(EXPERTS)
+def _forward(
+    _: Function,
+    runner: Any,
+    hidden_states: Tensor,
+    router_logits: Tensor,
+    shared_experts_input: Tensor | None,
+    input_ids: Tensor | None = None,
+) -> Any:
+    return _take(runner, hidden_states, router_logits, shared_experts_input, apart=True)
+
+
+def install(runner: ModuleType) -> None:
+    patching.replace(patching.class_with(runner, names.MOE_FORWARD), names.MOE_FORWARD, _forward)
+
+
+def _forecast(config: Any, gpu: Gpu) -> Verdict:
+    model, parallel = config.model_config, config.parallel_config
+    if why := policy.why_the_users_backend_stays(config.kernel_config.moe_backend):
+        return Verdict("off", why)
+    quantised = getattr(model.hf_config, "quantization_config", None)
+    if model.quantization and not names.is_block_fp8(quantised):
+        return Verdict("off", "of quantised weights, it reads only FP8 with block scales")
+    if parallel.enable_expert_parallel or parallel.data_parallel_size > 1 or config.lora_config:
+        return Verdict("off", "it serves neither expert or data parallelism nor LoRA")
+    E, top, C, *inner = (getattr(model.hf_text_config, name, 0) for name in names.EXPERT_SIZES)
+    routed, shared = (size // parallel.tensor_parallel_size for size in inner)
+    weights = torch.float8_e4m3fn if model.quantization else model.dtype
+    return policy.forecast(kernels.moe.schedules.Shape(E, top, C, routed, shared, weights), gpu)
+
+
+def decide(engine: Engine, gpu: Gpu | None) -> Verdict | None:
+    """None for a dense model."""
+    config = engine.config
+    if not getattr(config.model_config.hf_text_config, names.EXPERT_SIZES[0], 0):
+        return None
+    if why := why_invariance_forbids():
+        return Verdict("off", why)
+    if gpu is None:
+        return UNDECIDED
+    if not engine.is_running:
+        return _forecast(config, gpu)
+    built = config.compilation_config.static_forward_context.values()
+    made: list[_Decision] = [vars(each)[_DECISION] for each in built if _DECISION in vars(each)]
+    untouched = _Decision(why_not="vLLM runs these layers another way")
+    wins, site, why_not = max(made, key=lambda each: True in each.wins.values, default=untouched)
+    if not site:
+        return Verdict("off", why_not, warns=policy.is_asked())
+    return policy.verdict(*site, wins, gpu)

@@ -1,0 +1,1 @@
+"""All that differs in code between releases. A row of the table names its binding."""

@@ -1,0 +1,57 @@
+"""The two moments of a worker's start at which several features act."""
+
+import os
+from types import ModuleType
+from typing import Any
+
+from ... import features, verdicts
+from ...hosts.vllm import names
+from .. import patching
+from ..fallback import attempt
+from ..patching import Function
+from ..states import STATES
+from . import deferring, host, report
+
+
+def _after_loading(
+    stock: Function, vllm_config: Any, model: Any, encoder_cache: Any, device: Any
+) -> Any:
+    """The runner makes its model state once the weights are loaded, and before any cache."""
+    if not host.layers_in(vllm_config):
+        return stock(vllm_config, model, encoder_cache, device)
+    from . import model_state
+
+    kind = host.module("model states").resolve_model_state_cls(vllm_config, model)
+    obstacle = None if kind is model_state.Stock else f"the model has a {kind.__name__}"
+    rings = None
+    if STATES.has(features.DEFERRED_WRITES):
+        rings = deferring.settle(vllm_config, model, device, obstacle)
+    if obstacle or not host.is_served(vllm_config):
+        return stock(vllm_config, model, encoder_cache, device)
+    vars(model)["get_model_state_cls"] = lambda: model_state.GdnModelState
+    try:
+        state = stock(vllm_config, model, encoder_cache, device)
+    finally:
+        del vars(model)["get_model_state_cls"]
+    state.start(rings)
+    return state
+
+
+def _warm_up(stock: Function, worker: Any, *arguments: Any, **named: Any) -> Any:
+    STATES.warming_up = True
+    try:
+        result = stock(worker, *arguments, **named)
+    finally:
+        STATES.warming_up = STATES.gathering = False
+    if STATES.has(features.REPORT) and STATES.has_gdn_layers:
+        attempt(features.REPORT, report.log_block, worker)
+        verdicts.refuse_if_strict(os.environ, STATES.warnings)
+    return result
+
+
+def install_in_runner(runner: ModuleType) -> None:
+    patching.replace(runner, "init_model_state", _after_loading)
+
+
+def install_in_worker(worker: ModuleType) -> None:
+    patching.replace(patching.class_with(worker, names.WARM_UP), names.WARM_UP, _warm_up)
