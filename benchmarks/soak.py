@@ -2,9 +2,11 @@
 
     pip install -e . && python benchmarks/soak.py MODEL -- FLAGS > soak.json
 
-FLAGS must make the cache small enough to preempt. Nothing else may use the GPU, which must also
-hold the model in fp32. It fails unless every request succeeds with finite log-probabilities, memory
-is flat, and fixed prompts are as close to fp32 transformers afterwards as before.
+It fails unless every request succeeds with finite log-probabilities, memory is flat, and fixed
+prompts are as close to fp32 transformers afterwards as before. Nothing else may use the GPU.
+
+vLLM's default cache takes all the memory that its warm-up leaves, which a burst of short prompts
+then puts to the test. If FLAGS fix the cache's size, they must make it small enough to preempt.
 
 FlashAttention 3's scratch grows now and then, in stock too, and so does any step's with a new
 largest batch. To see a leak, add `--attention-backend TRITON_ATTN --max-num-batched-tokens 2048`.
@@ -33,7 +35,7 @@ from gdn_patch.compare.server import Server
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import locate
 
-ROUNDS, USERS, ABORTED = 10, 64, 0.1
+ROUNDS, USERS, ABORTED, BURST = 10, 64, 0.1, 800
 
 
 class Answer(NamedTuple):
@@ -68,8 +70,10 @@ async def ask(server: Server, prompt: list[int], tokens: int, hang_up: float = m
     return answer
 
 
-async def ask_all(server: Server, requests: Sequence[tuple[Any, ...]]) -> list[Answer]:
-    users = asyncio.Semaphore(USERS)
+async def ask_all(
+    server: Server, requests: Sequence[tuple[Any, ...]], at_once: int = USERS
+) -> list[Answer]:
+    users = asyncio.Semaphore(at_once)
 
     async def one(request: tuple[Any, ...]) -> Answer:
         async with users:
@@ -122,6 +126,7 @@ def soak(server: Server, count: int) -> tuple[dict[str, Any], list[list[Answer]]
         return (prompt, 200, tokens) if source.random() < ABORTED else (prompt, tokens)
 
     before, memory, aborted = asyncio.run(ask_all(server, fixed)), [], 0
+    asyncio.run(ask_all(server, [(text(10), 8) for _ in range(BURST)], BURST))
     for _ in range(ROUNDS):
         requests = [request() for _ in range(count // ROUNDS)]
         asyncio.run(ask_all(server, requests))
@@ -143,8 +148,9 @@ def soak(server: Server, count: int) -> tuple[dict[str, Any], list[list[Answer]]
 
 def faults(report: dict[str, Any]) -> list[str]:
     (before, after), (_, warm, *_, last) = report["mean_logprob_error"], report["mebibytes"]
+    is_fixed = any(re.match("--(kv.cache.memory|num.gpu.blocks)", flag) for flag in report["flags"])
     holds = {
-        "nothing was preempted": report["preemptions"],
+        "nothing was preempted": report["preemptions"] or not is_fixed,
         "no prefix was shared": report["cached_tokens"],
         "the patch fell back, or never ran": report["info"] and not report["fallbacks"],
         "memory grew by over 1%": all(last[kind] <= 1.01 * warm[kind] for kind in last),
@@ -169,7 +175,8 @@ def main() -> None:
             server.wait_until_up()
             report, answers = soak(server, arguments.requests)
     report["mean_logprob_error"] = [mean_error(exact.to("cuda"), some) for some in answers]
-    print(json.dumps({"format": 1, "gpu": torch.cuda.get_device_name(), "flags": flags, **report}))
+    report = {"format": 1, "gpu": torch.cuda.get_device_name(), "flags": flags, **report}
+    print(json.dumps(report))
     sys.exit("; ".join(faults(report)) or None)
 
 

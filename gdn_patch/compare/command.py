@@ -31,7 +31,7 @@ def loads(
     return [Load(kind, count, output_tokens, seconds) for kind in kinds for count in counts]
 
 
-def _require_ours(server: Server) -> None:
+def require_ours(server: Server) -> None:
     said = server.our_lines()
     if any(" replaced: " in line for line in said) != (server.name == "patched"):
         raise PatchError(
@@ -60,7 +60,7 @@ def compare(
             Server(name, environment.python, model, given[name], environs[name]) for name in given
         ]
         groups = [both] if together else [[server] for server in both]
-        report = rounds.run(groups, todo, repeats, tell, _require_ours)
+        report = rounds.run(groups, todo, repeats, tell, require_ours)
     secret = api_keys(flags)
     return report | {
         "host": str(environment.require_host()),

@@ -1,4 +1,4 @@
-"""A small random Qwen3.5 in the installed vLLM 0.35, scored by transformers in fp32."""
+"""A small random Qwen3.5 in the installed vLLM, scored by transformers in fp32."""
 
 import re
 from importlib.util import find_spec
@@ -21,7 +21,7 @@ SCENARIOS = [
 CONTROLS = ["one_token_chunks", "streaming_input", "hits_on_a_snapshot"]
 STOCK, ANY_GPU = {"GDN_DECODE_DISABLE": "1"}, {"GDN_DECODE_DEFERRED_WRITES": "1"}
 # With so few heads, they would gain only from batch 32.
-FROM_1, FROM_4 = (f"choice.fewest_rows = lambda *_: {rows}" for rows in (1, 4))
+FROM_1, FROM_4 = (f"deferring.fewest_rows = lambda *_: {rows}" for rows in (1, 4))
 
 
 class Engine(NamedTuple):
@@ -51,8 +51,10 @@ ENGINES = {
         REPLAY | {"scheduling_policy": "priority"}, HALF, "deferred step scan", FROM_4
     ),
     "next": Engine(unasked() | UNCOMPILED, ANY_GPU, "deferred scan", FROM_4),
-    "vLLM's replay": Engine(REPLAY, {}, "replay scan", "choice._MODELS = ()", warnings=2),
+    "vLLM's replay": Engine(REPLAY, {}, "scan", "deferring._why_unserved = repr", warnings=2),
 }
+if not find_spec("flashinfer"):
+    del ENGINES["default backend"]
 OURS = [name for name in ENGINES if "stock" not in name]
 
 
@@ -64,7 +66,7 @@ def reports(tmp_path_factory):
         scenarios = SCENARIOS + [f"{s}_unfolded" for s in CONTROLS if name == "every batch"]
         job = models["next" in name], engine.options, engine.variables, scenarios, engine.setup
         jobs[name] = engines.Job(*job)
-    unlimited = "graphs._keep_attention_as_it_was = mock.Mock()"
+    unlimited = "graph_sizes._make_builders = lambda stock, *x, **named: stock(*x, **named)"
     jobs["unlimited"] = jobs["default"]._replace(scenarios=["a_large_step"], setup=unlimited)
     return engines.Reports(jobs, tmp_path_factory.mktemp("engines"))
 
@@ -76,8 +78,6 @@ def test_tokens_are_as_close_to_fp32_as_stocks(reports, name, scenario):
         pytest.skip("vLLM's own plan drops those tokens")
     if (name, scenario) == ("speculation", "streaming_input"):
         pytest.skip("vLLM forgets there how many drafts it had accepted")
-    if (name, scenario) == ("default backend", FALLBACK) and not find_spec("flashinfer"):
-        pytest.skip("needs FlashInfer")
     stock = "stock next" if name == "next" else "stock"
     assert as_close_as(reports.errors(name, scenario), reports.errors(stock, scenario))
 
@@ -105,12 +105,13 @@ def test_ours_ran_and_nothing_of_it_compiled_while_serving(reports, name):
     ours = set(re.findall(r"\bgdn_decode_(?:prefill_)?([a-z]+)_kernel", str(report["kernels"])))
     assert ours >= expected and bool(ours) == bool(expected)
     assert ours & {"scan", "deferred"} == expected & {"scan", "deferred"}
-    assert report["replay"] == bool(expected & {"deferred", "replay"})
+    assert report["replay"] == ("deferred" in expected or name == "vLLM's replay")
     if name != "speculation":  # whose steps with drafts stay vLLM's
         assert any("chunk_" in kernel for kernel in report["kernels"]) != ("scan" in ours)
     warnings = re.findall("WARNING.*gdn-decode.*", report["log"])
     assert len(warnings) == ENGINES[name].warnings, warnings
-    assert any("gated_delta_rule_" in k and "fused_" in k for k in report["kernels"]) != bool(ours)
+    decodes_as_stock = any("gated_delta_rule_" in k and "fused_" in k for k in report["kernels"])
+    assert decodes_as_stock == (not ours or name == "vLLM's replay")
     assert not report["compiled_while_serving"] and not report["compiled_after_the_trial"]
 
 

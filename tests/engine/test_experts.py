@@ -25,7 +25,7 @@ def reports(tmp_path_factory):
     for name, model in models.items():
         jobs[name] = engines.Job(model, OPTIONS, ASKED, SCENARIOS, unquantised=models["bf16"])
         jobs[f"stock {name}"] = jobs[name]._replace(variables=STOCK)
-    jobs["spoilt"] = jobs["fp8"]._replace(setup="moe_layer._ORDERS['TRITON'] = 'swapped'")
+    jobs["spoilt"] = jobs["fp8"]._replace(setup="expert_layer._ORDERS['TRITON'] = 'swapped'")
     return engines.Reports(jobs, folder)
 
 

@@ -10,7 +10,7 @@ import torch
 from gdn_decode import tuning
 from gdn_decode.attention.schedules import ONE, VARIANTS, Shape
 from gdn_decode.launch import gpu_of
-from gdn_patch.hosts import vllm
+from gdn_patch.hosts.vllm.names import attention_rival
 from support import engines
 from support.engines import as_close_as, unasked
 from support.scoring import make_model
@@ -21,6 +21,7 @@ SCENARIOS = ["small_and_large_batches", "arrivals", "prefix_hits", "long_prompts
 STOCK, ASKED = {"GDN_DECODE_DISABLE": "1"}, {"GDN_DECODE_ATTENTION": "1"}
 TRITON = {"attention_backend": "TRITON_ATTN"}
 FP8 = {"kv_cache_dtype": "fp8", "max_model_len": 1024}  # its blocks are twice as long
+FP8 |= {"attention_config": {"flash_attn_version": 3}}  # 0.36 would take 4, a separate package
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 OPTIONS = {"flash": unasked(), "triton": TRITON, "drafts": MTP, "fp8": FP8}
 HOSTS_KERNELS = r"FlashAttnFwd|flash_fwd|unified_attention"
@@ -31,7 +32,7 @@ def table_that_gives_us_small_decodes(path):
     entries = {}
     for variant in VARIANTS:
         wins = tuning.Ranges([(4, variant is ONE), (math.inf, False)])
-        hosts = {vllm.attention_rival(n): tuning.Comparison("0.35.0", wins) for n in (2, 3)}
+        hosts = {attention_rival(n): tuning.Comparison("0.35.0", wins) for n in (2, 3)}
         entries[variant.key(shape, gpu)] = tuning.Entry(variant.schedules(shape, gpu), hosts)
     path.write_bytes(tuning.encode(entries))
     return {tuning.VARIABLE: str(path)}

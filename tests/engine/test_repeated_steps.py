@@ -9,8 +9,8 @@ from support.scoring import make_model
 pytestmark = engines.MARKS
 
 SCENARIOS = ["steady_decoding", "arrivals", "hits_on_a_snapshot", "preemption", "streaming_input"]
-ANEW = "repeats._why_not = lambda *_: 'it is the control'"
-STALE = "repeats._OF_THE_RUNNER['prepare_attn'] = repeats._renewed_by(lambda _, last, *__: last)"
+ANEW = "step_reuse._why_not = lambda *_: 'it is the control'"
+STALE = "step_reuse._OF_THE_RUNNER['prepare_attn'] = step_reuse._renewed_by(lambda _, x, *__: x)"
 ENGINES = {
     "our attention, deferred": (REPLAY, {"GDN_DECODE_ATTENTION": "1"}),
     "the host's attention, uncached": (UNCACHED, {"GDN_DECODE_ATTENTION": "0"}),

@@ -1,6 +1,8 @@
 """Speculation on one checkpoint, with real greedy verification, beside stock's speculation."""
 
 import re
+from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 
@@ -15,6 +17,8 @@ SCENARIOS = [
     *("prompts_among_decodes", "hits_on_a_prompts_checkpoint", "long_prompts_in_chunks"),
     *("one_token_chunks", "preemption", "aborts", "blocks_of_a_request"),
 ]
+# Stock gets these wrong, or has been said to. So they are held to its error in another scenario.
+UNLIKE_STOCK = ["streaming_input", "a_tail_as_long_as_a_speculative_step"]
 CONTROLS = ["hits_on_a_snapshot_without_the_fold", "one_token_chunks_without_the_fold"]
 
 
@@ -26,7 +30,7 @@ STOCK, EAGER = {"GDN_DECODE_DISABLE": "1"}, {"enforce_eager": True}
 ANY_GPU = {"GDN_DECODE_DEFERRED_WRITES": "1"}
 # name -> (LLM's options, environment)
 OURS = {
-    "mtp": (mtp() | unasked(3), {"VLLM_GPU_SYNC_CHECK": "error"} | ANY_GPU),
+    "mtp": (mtp() | unasked(3), {"VLLM_GPU_SYNC_CHECK": "error"}),
     "mtp, half reads": (mtp() | REPLAY, HALF),
     "7 drafts, uncached": (
         mtp(7) | REPLAY | UNCACHED | {"num_gpu_blocks_override": 60},
@@ -34,14 +38,15 @@ OURS = {
     ),
     "ngram, synchronous": (NGRAM | REPLAY | {"async_scheduling": False}, {}),
     "ngram, half reads, no lean step": (NGRAM | REPLAY, HALF | {"GDN_DECODE_LEAN_STEP": "0"}),
-    "next": (NGRAM | unasked() | UNCOMPILED, ANY_GPU),
+    "next": (NGRAM | unasked() | UNCOMPILED, {}),
     "next, eager": (NGRAM | REPLAY | EAGER, {}),
 }
 OTHERS = {
     "stock": (mtp(), STOCK),
     "stock next": (NGRAM | EAGER, STOCK),
-    "broken compiler": (mtp() | REPLAY, {}),
+    "broken compiler": (mtp(8) | REPLAY, {}),  # no release's own replay takes so many
 }
+HAS_OWN_REPLAY = bool(find_spec("vllm")) and not version("vllm").startswith("0.35")
 
 
 @pytest.fixture(scope="module")
@@ -52,12 +57,15 @@ def reports(tmp_path_factory):
     ]
     jobs = {
         name: engines.Job(
-            *(models["next" in name], options, variables),
-            SCENARIOS + CONTROLS * (name == "mtp"),
+            *(models["next" in name], options, ANY_GPU | variables),
+            SCENARIOS + UNLIKE_STOCK * (name in OURS) + CONTROLS * (name == "mtp"),
             BROKEN * (name == "broken compiler"),
         )
         for name, (options, variables) in (OURS | OTHERS).items()
     }
+    if HAS_OWN_REPLAY:
+        planted = {"setup": "faults.half_port().start()", "scenarios": ["hits_on_a_snapshot"]}
+        jobs["half port"] = jobs["mtp"]._replace(**planted)
     return engines.Reports(jobs, tmp_path_factory.mktemp("engines"))
 
 
@@ -66,6 +74,19 @@ def reports(tmp_path_factory):
 def test_tokens_are_as_close_to_fp32_as_stock_speculations(reports, name, scenario):
     stock = "stock next" if "next" in name else "stock"
     assert as_close_as(reports.errors(name, scenario), reports.errors(stock, scenario))
+
+
+@pytest.mark.parametrize("scenario", UNLIKE_STOCK)
+@pytest.mark.parametrize("name", OURS)
+def test_so_are_resumed_sessions_and_tails_that_look_like_drafts(reports, name, scenario):
+    stock = reports.errors("stock next" if "next" in name else "stock", "arrivals")
+    assert as_close_as(reports.errors(name, scenario), stock)
+
+
+@pytest.mark.skipif(not HAS_OWN_REPLAY, reason="only from 0.36 can vLLM fold our rings")
+def test_that_comparison_notices_the_half_port(reports):
+    spoilt, stock = (reports.errors(name, "hits_on_a_snapshot") for name in ("half port", "stock"))
+    assert not as_close_as(spoilt, stock)
 
 
 @pytest.mark.parametrize("control", CONTROLS)
@@ -110,6 +131,4 @@ def test_a_request_holds_one_slot_in_each_cache_group(reports):
 def test_if_our_kernels_cannot_run_stocks_refusal_stands(reports):
     report = reports.found["broken compiler"]
     assert "scenarios" not in report
-    assert re.search(
-        "does not support --use-replayssm with speculative.*ptxas failed", report["log"]
-    )
+    assert re.search("does not support --use-replayssm with .*ptxas failed", report["log"])

@@ -60,5 +60,7 @@ def test_no_force_puts_them_beside_other_code_that_could_read_a_slot(make_env, r
     assert "cannot use half reads" in said and path.name in said
     assert role != "scheduler" or "definition of Scheduler" in said
     plain = env.cli("apply")
-    assert "+ packed decode" in plain and ("+ quiet allocation" in plain) != (role in ("state cache", "scheduler"))
+    assert "+ packed decode" in plain and ("+ quiet allocation" in plain) != (
+        role in ("state cache", "scheduler")
+    )
     assert "+ deferred writes" not in plain and "+ speculation with replay" not in plain

@@ -42,7 +42,11 @@ def test_the_first_line_says_what_is_lost_and_what_to_install(env, make_env):
     for command in ("apply", "status"):
         assert "in part" not in env.cli(command, *["--require-all"] * (command == "apply"))
     env.cli("apply", "--mode", "plugin")
-    edit(VLLM.source_path(env.package, env.row.modules["planner"]), "align_block_size(", "align_block_size(*_, ")
+    edit(
+        VLLM.source_path(env.package, env.row.modules["planner"]),
+        "align_block_size(",
+        "align_block_size(*_, ",
+    )
     env.relabel("0.37.0")
     lost = "With vLLM 0.37.0 you do not get: faster large batches (deferred writes, "
     status = env.cli("status")

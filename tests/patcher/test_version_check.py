@@ -135,10 +135,7 @@ def test_each_feature_is_checked_alone_and_not_all_can_be_forced(env):
     edit(env.conv, "tl.extra.cuda.gdc_wait()", "pass")
     said = env.cli("apply", "--force")
     assert "+ packed decode: same code" in said
-    assert (
-        "lean step stays stock: no tested release matches the definition of causal"
-        in said
-    )
+    assert "lean step stays stock: no tested release matches the definition of causal" in said
     served = env.serve()
     assert served["ours"] and "not lean step" in served["log"][0]
 

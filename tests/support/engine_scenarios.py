@@ -221,8 +221,9 @@ def a_tail_as_long_as_a_speculative_step(driver):
 
 
 def many_short_prompts(driver):
-    """Gives the most bytes that a step took, with ours and then with vLLM's prefill."""
-    peaks = []
+    """Gives the bytes that vLLM keeps free, and a step's most with our prefill and with its own."""
+    runner = driver.engine.engine_core.engine_core.model_executor.driver_worker.model_runner
+    peaks = [runner.extensible_kv_cache.reserved_headroom_bytes]
     for is_handed_back in (False, True):
         for _ in range(driver.engine.vllm_config.scheduler_config.max_num_seqs):
             driver.add(driver.prompt(10), 2)

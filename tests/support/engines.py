@@ -33,7 +33,7 @@ SMALL = {
     **{"max_model_len": 512, "max_num_seqs": 24, "max_num_batched_tokens": 1024},
     **{"gpu_memory_utilization": 0.03, "kv_cache_memory_bytes": 1 << 28},
     **{"num_gpu_blocks_override": 100, "skip_tokenizer_init": True},
-    "gdn_prefill_backend": "triton",
+    **{"gdn_prefill_backend": "triton", "moe_backend": "triton"},  # others compile for minutes
 }
 
 

@@ -1,0 +1,33 @@
+"""vLLM's default cache takes all the memory that the warm-up leaves. Nothing else may run here."""
+
+import re
+
+import pytest
+
+from support import engines
+from support.scoring import make_model
+
+pytestmark = engines.MARKS
+
+DEFAULT_CACHE = dict.fromkeys(
+    ("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override")
+)
+BUSY = {"max_num_seqs": 800, "max_num_batched_tokens": 8192, "max_model_len": 1024}
+BUSY |= {"logprobs_mode": "processed_logprobs"}  # with which the sampler's own peak is small
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    heads = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_hidden_layers": 4}
+    model = make_model(tmp_path_factory.mktemp("model"), **heads)
+    job = engines.Job(model, DEFAULT_CACHE | BUSY, {}, ["many_short_prompts"])
+    return engines.Reports({"default": job}, tmp_path_factory.mktemp("engines"))("default")
+
+
+def test_a_step_that_goes_back_to_vllm_fits_and_compiles_nothing(report):
+    kept_free, ours, handed_back = report["scenarios"]["many_short_prompts"]["count"]
+    print("bytes:", kept_free, ours, handed_back)
+    assert 2 * ours < handed_back <= kept_free
+    assert not re.findall(
+        r"during inference.*(chunk_|conv|_states|gdn_|attention).*", report["log"]
+    )
