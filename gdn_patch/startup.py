@@ -34,8 +34,12 @@ class Patch:
         STATES.running, STATES.refused = set(compatibility.accepted), compatibility.refused
         STATES.shortfall = compatibility.shortfall
         self.has_logged = False
+        self.attached: set[ModuleType] = set()
 
     def attach(self, module: ModuleType) -> None:
+        if module in self.attached:  # it was reloaded, or the host loaded its plugins again
+            return
+        self.attached.add(module)
         role = self.roles[module.__name__]
         features = (f for f in self.host.features if f.name in self.compatibility.accepted)
         for entry in dict.fromkeys(f.install[role] for f in features if role in f.install):

@@ -161,7 +161,10 @@ def test_without_rings_drafts_are_the_hosts_and_with_them_plain_decodes_are_refu
         (2560, 32, 8, 8192, True),
         (2560, 32, 800, 8000, False),
         (2560, 32, 8, 4096, False),
-        (2560, 32, 1, 32768, False),
+        (2560, 32, 2, 8192, False),
+        (2560, 32, 1, 8192, True),
+        (5120, 48, 2, 4096, True),
+        (5120, 48, 1, 8192, False),
         (1024, 16, 8, 16384, False),
     ],
 )

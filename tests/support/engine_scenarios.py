@@ -213,9 +213,10 @@ def blocks_of_a_request(driver):
 
 def a_tail_as_long_as_a_speculative_step(driver):
     """Whole blocks, and then as many tokens as a row with drafts has. Again, from the cache."""
-    text = driver.prompt(2 * driver.block + 8)
+    texts = [driver.prompt(2 * driver.block + 17) for _ in range(5)]
     for blocks, more in ((1, 0), (1, 0), (2, 0), (2, 0), (2, 1), (2, -1)):
-        driver.add(text[: blocks * driver.block + driver.step_tokens + more], 12)
+        for text in texts:
+            driver.add(text[: blocks * driver.block + driver.step_tokens + more], 12)
         driver.run(3 if more else 100)
     driver.run()
 

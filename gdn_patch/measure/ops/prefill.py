@@ -89,6 +89,7 @@ def stock_prefill(
     metadata = SimpleNamespace(**dict(zip(names.CONV_TABLE_FIELDS, tables, strict=True)))
 
     def run(**x: Any) -> None:
+        x["cu_seqlens"] = starts  # FLA keeps its chunks' tables for only a few such tensors
         qkv, weight, history = x["mixed_qkv"], x["conv_weight"], x["conv_state"]
         gates = {name: x[name] for name in ("a", "b", "A_log", "dt_bias")} | {"num_k_heads": H}
         rows = {"query_start_loc": starts, "cache_indices": x["indices"]}

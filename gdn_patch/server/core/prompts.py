@@ -38,16 +38,14 @@ def wins(layer: LayerFacts, device: torch.device | Gpu) -> Ranges[bool]:
 
 
 def host_is_faster(layer: LayerFacts, prompts: Prompts) -> bool:
-    HV = layer.shape.HV
-    return (
-        layer.prefill == "flashinfer"
-        # It spends a whole state on each prompt, however short.
-        and prompts.tokens >= 256 * prompts.rows
-        and (prompts.rows >= 4 or HV <= 16)  # it splits one prompt only for few heads
-        # Only then is the GPU busy for longer than the host's millisecond of Python a layer.
-        and prompts.tokens >= 4096
-        and prompts.tokens * layer.hidden_size * HV >= 5e8
-    )
+    """By FlashInfer's times in docs/performance.md."""
+    heads, length = prompts.rows * layer.shape.HV, prompts.tokens / prompts.rows
+    # It wins once the heads fill the GPU, and where it splits a long prompt among few heads.
+    wins = heads >= 96 or (heads <= 32 and length >= 8192)
+    # Only then is the GPU busy for longer than the host's Python, which is four times ours.
+    is_large = prompts.tokens >= max(4096, 5e8 / (layer.hidden_size * layer.shape.HV))
+    # Short prompts stay, as the host may copy a whole state for each.
+    return layer.prefill == "flashinfer" and wins and is_large and length >= 256
 
 
 def decide(engine: EngineFacts, gpu: Gpu | None) -> Verdict:

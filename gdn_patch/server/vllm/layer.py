@@ -32,6 +32,9 @@ class LayerView:
         self.stock_core: Function  # set for each call
         self.core = LayerCore(self)
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # a pickled or copied layer gets a view of its own
+
     @functools.cached_property
     def facts(self) -> LayerFacts:
         return facts.of_layer(self.layer, self.config)
@@ -155,8 +158,9 @@ def _construct(stock: Function, layer: Any, *arguments: Any, **named: Any) -> No
     STATES.has_gdn_layers, STATES.gathering = True, STATES.has(features.REPORT)
     stock(layer, *arguments, **named)
     view_of(layer).config = config = host.module("layer").get_current_vllm_config()
-    if STATES.has(features.DEFERRED_WRITES) and config.cache_config.use_replayssm:
-        # It raises where stock would have refused the flag, and before the weights are loaded.
+    is_asked = STATES.has(features.DEFERRED_WRITES) and config.cache_config.use_replayssm
+    if is_asked and facts.lifted_refusal(config):
+        # It raises if ours cannot stand in, and so before the weights are loaded.
         deferring.by_config(facts.of_engine(config, [layer]))
 
 
