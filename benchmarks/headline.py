@@ -44,6 +44,7 @@ def flags_of(name: str, decoding: str, cache_gib: int | None) -> list[str]:
         flags += ["--speculative-config", json.dumps(BEST_MTP if name == "best" else MTP)]
     if cache_gib:
         flags += ["--kv-cache-memory-bytes", f"{cache_gib}G", "--gpu-memory-utilization", "0.05"]
+        flags += ["--max-num-seqs", "256"]  # vLLM wants a block for each
     return flags
 
 

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import sys
+from unittest import mock
 
 import pytest
 import transformers
 
-from benchmarks import engine, engine_run, experts, generate, plot
+from benchmarks import engine, engine_run, experts, generate, headline, plot
+from gdn_patch.compare.load import Figures
 from support.envs import ROOT
 from support.tables import TINY_MODEL
 
@@ -97,6 +99,36 @@ def test_the_experts_are_timed_off_and_on_in_a_patched_engine(tmp_path, monkeypa
     experts.main()
     found = json.loads(capfd.readouterr().out)
     assert found == {"off": ["0", "0", [1, 4]], "on": ["0", None, [1, 4]]}
+
+
+@pytest.mark.parametrize("together", [[], ["--together"]])
+def test_the_headline_gives_the_best_flags_to_one_stock_server(monkeypatch, capfd, together):
+    def measure(server, load, seed, vocabulary):
+        is_best = (
+            "--use-replayssm" in server.command
+            and "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE" in server.environ
+        )
+        is_ours = server.environ["GDN_DECODE_DISABLE"] == "0"
+        return Figures(100 + 50 * is_best + 200 * is_ours + ("fp8" in str(server.command)), 9, 1, 1)
+
+    monkeypatch.setattr(headline.rounds, "measure", measure)
+    monkeypatch.setattr(headline.rounds, "ordinary_tokens", id)
+    for name in ("started", "wait_until_up"):
+        monkeypatch.setattr(headline.Server, name, contextlib.nullcontext)
+    lines = {"patched": ["gdn-decode replaced: all"]}
+    monkeypatch.setattr(headline.Server, "our_lines", lambda server: lines.get(server.name, []))
+    monkeypatch.setattr(headline, "find_spec", bool)
+    monkeypatch.setattr(headline.locate, "this_process", mock.Mock())
+    ours = contextlib.nullcontext({"GDN_DECODE_DISABLE": "0"})
+    monkeypatch.setattr(headline.setups, "with_us", lambda *_: ours)
+    monkeypatch.setattr(
+        sys, "argv", ["headline.py", "qwen", "--users=4", "--commit=abc", *together]
+    )
+    headline.main()
+    assert headline.table(json.loads(capfd.readouterr().out)).splitlines()[2:] == [
+        "| plain | 4 | 100 | 150 | 300 | 3.00x | 2.00x | 9 → 9 |",
+        "| MTP | 4 | 100 | 151 | 300 | 3.00x | 1.99x | 9 → 9 |",
+    ]
 
 
 def test_generate_times_each_recurrence_in_its_turn(monkeypatch):

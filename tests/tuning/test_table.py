@@ -68,10 +68,7 @@ def test_the_defaults_cover_every_kernel(name, layer):
     gpu = Gpu("cuda", 90, 32, name)
     assert PLAIN.origin(SHAPE, gpu) == "its own defaults" and not PLAIN.origin(layer.shape, gpu)
     for kernel in (v.name for record in records.DELTA_RULE for v in record.variants_for(layer)):
-        timed = (
-            H100 if kernel.startswith(("prefill", "verify", "deferred")) else name,
-            kernel,
-        )  # borrowed
+        timed = (H100 if kernel == "prefill" else name), kernel
         shipped = [e.ladder for k, e in tuning.shipped().items() if (k.gpu, k.kernel) == timed]
         assert VARIANTS[kernel].schedules(layer.shape, gpu) in shipped
     assert VARIANTS["tokens"].ours_runs(replace(layer, K=96).shape, gpu, "vllm") == always(False)
@@ -204,7 +201,8 @@ def test_a_kill_while_saving_leaves_the_old_table(path, monkeypatch):
 
 
 @pytest.mark.download
-def test_status_points_to_tune_until_this_gpu_has_figures(env, path):
+def test_status_points_to_tune_until_this_gpu_has_figures(make_env, path):
+    env = make_env("0.35.0")
     tool = path.parent / "nvidia-smi"
     variables = {"PATH": f"{path.parent}:{os.environ['PATH']}"}
 
