@@ -68,7 +68,7 @@ def test_the_defaults_cover_every_kernel(name, layer):
     gpu = Gpu("cuda", 90, 32, name)
     assert PLAIN.origin(SHAPE, gpu) == "its own defaults" and not PLAIN.origin(layer.shape, gpu)
     for kernel in (v.name for record in records.DELTA_RULE for v in record.variants_for(layer)):
-        timed = (H100 if kernel == "prefill" else name), kernel
+        timed = name, kernel
         shipped = [e.ladder for k, e in tuning.shipped().items() if (k.gpu, k.kernel) == timed]
         assert VARIANTS[kernel].schedules(layer.shape, gpu) in shipped
     assert VARIANTS["tokens"].ours_runs(replace(layer, K=96).shape, gpu, "vllm") == always(False)
