@@ -1,4 +1,4 @@
-"""How many short requests with MTP run at once in a fixed cache. Needs a GPU and vLLM 0.35.
+"""How many short requests with MTP run at once in a fixed cache. Needs a GPU and a current vLLM.
 
     pip install -e . && python benchmarks/capacity.py MODEL [--patched] > capacity.json
 

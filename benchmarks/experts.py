@@ -2,7 +2,7 @@
 
     pip install -e . && python benchmarks/experts.py MODEL --batches 1 4 16 > out.json
 
-It needs vLLM 0.35 and Qwen3.5, whose norm kernels mark where a layer begins and ends.
+It needs a current vLLM and Qwen3.5, whose norm kernels mark where a layer begins and ends.
 """
 
 import argparse

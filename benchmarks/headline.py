@@ -1,6 +1,6 @@
 """The README's table: stock vLLM, stock at its best, and gdn-decode, under `compare`'s load.
 
-    pip install -e . && python benchmarks/headline.py MODEL [--together] -- FLAGS > headline.json
+    pip install -e . && python -m benchmarks.headline MODEL [--together] -- FLAGS > headline.json
 
 It prints the table to stderr. A baseline without FlashInfer would flatter us, so that is refused.
 """

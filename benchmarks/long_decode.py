@@ -3,7 +3,7 @@
     pip install -e . && python benchmarks/long_decode.py > long_decode.json
 
 Inputs are synthetic. Half of the heads decay slowly and half fast; half of the rows are Gaussian,
-and half pass through SiLU, which makes their keys alike. With vLLM 0.35 its kernel runs too.
+and half pass through SiLU, which makes their keys alike. vLLM's replay runs too, if installed.
 """
 
 import contextlib

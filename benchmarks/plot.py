@@ -1,6 +1,6 @@
 """Draw a table of speed-ups. With --report, first fill the table from `bench --json`.
 
-python benchmarks/plot.py benchmarks/results/h100.csv docs/speed.png
+python -m benchmarks.plot benchmarks/results/decode.csv docs/speed.png
 """
 
 import argparse
@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+
+from scripts import revisions
 
 BATCHES = [str(2**n) for n in range(10)]
 # name -> (key heads, value heads, state dtype)
@@ -67,13 +69,16 @@ def main() -> None:
     parser.add_argument("--report", type=Path, help="the output of `bench --json`")
     arguments = parser.parse_args()
     if arguments.report:
-        if not (rows := speed_ups(json.loads(arguments.report.read_bytes()))):
+        report = json.loads(arguments.report.read_bytes())
+        if not (rows := speed_ups(report)):
             parser.error("the report has no Qwen shape timed beside vLLM: run a plain `bench`")
+        device = report["machine"]["device"]
+        origin = {"commit": revisions.head(), "device": device, "stock": report["stock"]}
         with arguments.table.open("w", newline="") as file:
-            columns = ["comparison", "model", *BATCHES]
+            columns = [*origin, "comparison", "model", *BATCHES]
             writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
             writer.writeheader()
-            writer.writerows(rows)
+            writer.writerows(origin | row for row in rows)
     lines = arguments.table.read_text("utf-8-sig").splitlines()
     draw(list(csv.DictReader(lines))).savefig(arguments.image, dpi=90)
 

@@ -21,7 +21,7 @@ EFFECTS = {
     f"{LEAN_STEP}=0|1": "turns the lean step and all that builds on it off, or on for any GPU",
     f"{MOE}=0|1": "turns the experts off, or on up to 16 tokens for any model and GPU",
     "GDN_DECODE_TUNING=FILE": "names the tuning table",  # read by gdn_decode.tuning
-    f"{STRICT}=1": "makes a server refuse to start, and `status` fail, where they would warn",
+    f"{STRICT}=1": "makes a server, `apply` and `status` fail where they would warn",
 }
 
 

@@ -22,7 +22,7 @@ VARIANT = "build/torch-universal"
 # No .gitignore: the Hub would apply it, and drop build/.
 COPIED = (
     *("apply_kernel.py", "build.toml", "flake.nix", "pyproject.toml", "LICENSE"),
-    *("gdn_patch", "torch-ext", "benchmarks", "docs"),
+    *("CHANGELOG.md", "gdn_patch", "torch-ext", "benchmarks", "docs"),
 )
 
 # kernel-builder's builds have such a module too.

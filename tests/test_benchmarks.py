@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import re
+import subprocess
 import sys
 from unittest import mock
 
@@ -151,14 +153,21 @@ def test_a_report_becomes_a_table_and_a_plot(tmp_path, monkeypatch):
         cell | {"kernel": "replay", "us": {"ours": 4, "half": 2, "stock": 5, "packed": 6}},
     ]
     table, image, report = (tmp_path / name for name in ("t.csv", "p.png", "r.json"))
-    report.write_text(json.dumps({"cells": cells}))
+    report.write_text(json.dumps({"machine": {"device": "L4"}, "stock": "vLLM 1", "cells": cells}))
+    monkeypatch.setattr(plot.revisions, "head", lambda: "abc")
     monkeypatch.setattr(sys, "argv", ["plot.py", str(table), str(image), f"--report={report}"])
     plot.main()
     header, *rows = table.read_text().splitlines()
-    assert (ROOT / "benchmarks/results/h100.csv").read_text().startswith(header)
+    assert (ROOT / "benchmarks/results/decode.csv").read_text().startswith(header)
     assert [row.rstrip(",") for row in rows] == [
-        "packed,Qwen3.5-4B,,1.50",
-        "replay,Qwen3.5-4B,,1.25",
-        "half reads,Qwen3.5-4B,,3.00",
+        "abc,L4,vLLM 1,packed,Qwen3.5-4B,,1.50",
+        "abc,L4,vLLM 1,replay,Qwen3.5-4B,,1.25",
+        "abc,L4,vLLM 1,half reads,Qwen3.5-4B,,3.00",
     ]
     assert image.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("script", [headline, plot])
+def test_a_script_that_notes_its_commit_starts_as_its_docstring_says(script):
+    (command,) = re.findall(r"python (-m \S+|\S+)", script.__doc__)
+    subprocess.run([sys.executable, *command.split(), "--help"], cwd=ROOT, check=True)

@@ -1,12 +1,15 @@
+import json
 import re
 
 import pytest
 
+from benchmarks import headline
 from gdn_decode import tuning
 from gdn_patch import settings
+from gdn_patch.features import FEATURES
 from support.envs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_examples_run_and_write_only_their_own_slots():
@@ -48,6 +51,24 @@ def test_links_lead_somewhere(page):
 def test_the_example_of_a_tuning_table_opens():
     (text,) = re.findall(r"```json\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.S)
     assert len(tuning.decode(text.encode())) == 1
+
+
+def test_the_readmes_table_is_the_measured_one():
+    report = json.loads((ROOT / "benchmarks/results/headline.json").read_text())
+    assert headline.table(report) in PAGES[0].read_text()
+
+
+def test_each_result_has_a_commit_and_a_place_in_the_docs():
+    page = (ROOT / "docs/performance.md").read_text()
+    for result in (ROOT / "benchmarks/results").iterdir():
+        assert f"results/{result.name})" in page
+        assert re.search(r'"commit": "[0-9a-f]{7}"|^commit,', result.read_text())
+
+
+def test_the_table_of_support_has_each_feature_once():
+    page = (ROOT / "docs/patcher.md").read_text()
+    rows = re.findall(r"^\| (.+?) \| 0\.\d+ \|", page, re.M)
+    assert sorted(rows) == sorted(feature.name for feature in FEATURES)
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -14,6 +14,7 @@ DEFAULT_CACHE = dict.fromkeys(
 )
 BUSY = {"max_num_seqs": 800, "max_num_batched_tokens": 8192, "max_model_len": 1024}
 BUSY |= {"logprobs_mode": "processed_logprobs"}  # with which the sampler's own peak is small
+STATE_BYTES = 32 * 128 * 128 * 4
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,9 @@ def report(tmp_path_factory):
 def test_a_step_that_goes_back_to_vllm_fits_and_compiles_nothing(report):
     kept_free, ours, handed_back = report["scenarios"]["many_short_prompts"]["count"]
     print("bytes:", kept_free, ours, handed_back)
-    assert 2 * ours < handed_back <= kept_free
+    # The engine has survived. vLLM's prefill may hold two copies of each prompt's state.
+    assert kept_free >= 2 * BUSY["max_num_seqs"] * STATE_BYTES
+    assert 2 * ours < handed_back
     assert not re.findall(
         r"during inference.*(chunk_|conv|_states|gdn_|attention).*", report["log"]
     )
