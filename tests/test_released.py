@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import packaging
 import pytest
 
 from gdn_decode import tuning
@@ -43,6 +44,8 @@ def released(tmp_path_factory):
 )
 def test_its_patch_is_understood_replaced_and_undone(released, make_env, commit, mode, options):
     env, fresh, root = make_env("0.35.0"), make_env("0.35.0", "fresh"), released[commit]
+    for each in (env, fresh):  # vLLM brings it, and the first release needs it
+        (each.site / "packaging").symlink_to(packaging.__path__[0])
     for each in (env, fresh) if options else ():
         edit(each.fla, "tl.sigmoid(b_val)", "1 * tl.sigmoid(b_val)")
     before, apply = env.snapshot(), ("apply", "--mode", mode, *options)

@@ -9,7 +9,7 @@ from .compatibility import Compatibility
 from .locate import Environment
 from .record import Record
 
-# A build's version check needs only the standard library.
+# A build's version check needs no torch, so this is quick.
 _ASK = """
 import json, sys
 _, folder, host, options = sys.argv

@@ -7,7 +7,6 @@ from ...hosts.vllm.names import TOKENS
 from ...own_kernels import Shape, kernels
 from .. import patching
 from ..routing import Arguments, Batch, route
-from . import host
 
 
 def _describe(call: Arguments) -> Batch:
@@ -20,7 +19,7 @@ def _describe(call: Arguments) -> Batch:
     return Batch(variant, Shape(H, HV, K, V, state.dtype), call["v"].device, requests * HV)
 
 
-def install(_: ModuleType) -> None:
-    """Once the layer's module has imported it."""
+def install(layer: ModuleType) -> None:
+    """As the layer's module has it, so that we notice if a plugin replaced it only there."""
     hook = route(MIXED_BATCHES, getattr(kernels, TOKENS), _describe)
-    patching.replace_everywhere(host.module("tokens"), TOKENS, hook)
+    patching.replace_everywhere(layer, TOKENS, hook)
