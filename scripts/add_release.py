@@ -7,6 +7,7 @@ python -m scripts.add_release              redo all of them, after a change to t
 import argparse
 import ast
 import difflib
+import functools
 import json
 import sys
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ from gdn_patch.install import fingerprint
 from gdn_patch.install.compatibility import Sources
 from gdn_patch.install.locate import Installed
 from scripts.host_sources import fetch
+
+_parsed = functools.cache(fingerprint.Module)
 
 
 def installed_copy(host: Host, version: str) -> Installed:
@@ -37,7 +40,7 @@ def _covered(sources: Sources, code: HostCode) -> dict[str, list[str]]:
     path = sources.paths.get(code.role)
     if not (path and path.exists()):
         return {}
-    nodes = fingerprint.Module(path.read_bytes()).covered(code)
+    nodes = _parsed(path.read_bytes()).covered(code)
     texts = dict.fromkeys(ast.unparse(node) for part in nodes for node in part)
     found: dict[str, list[str]] = {}
     for lines in map(str.splitlines, texts):

@@ -14,13 +14,19 @@ _BLOCK = re.compile(
 )
 
 
+def _blocks_in(source: bytes) -> list[re.Match[bytes]]:
+    """The pattern is slow, so it starts at the line end before the first marker."""
+    first = source.find(_BEGIN.encode())
+    return [] if first < 0 else list(_BLOCK.finditer(source, max(first - 2, 0)))
+
+
 def without(source: bytes, path: Path, host: Host) -> bytes:
-    def cut(block: re.Match[bytes]) -> bytes:
+    rest = source
+    for block in reversed(_blocks_in(source)):
         before, after = source[: block.start()], source[block.end() :]
         # The line end that leads the block stays only where two lines would run together.
-        return (block[1] or b"") if after and not before.endswith(b"\n") else b""
-
-    rest = _BLOCK.sub(cut, source) if _BEGIN.encode() in source else source
+        kept = (block[1] or b"") if after and not before.endswith(b"\n") else b""
+        rest = before + kept + rest[block.end() :]
     if any(trace.encode() in rest for trace in (_BEGIN, _END, f'"{host.private_package}"')):
         raise PatchError(
             f"A marker line of gdn-decode's block in {path} is gone, so it is unclear which "
@@ -38,6 +44,6 @@ def with_block(source: bytes, path: Path, host: Host) -> bytes:
         f"{guard.code(host, with_namespace=True)}{_END}\n"
     )
     block = text.replace("\n", line_end).encode()
-    if [found[0] for found in _BLOCK.finditer(source)] == [block]:
+    if [found[0] for found in _blocks_in(source)] == [block]:
         return source  # others' lines may follow it: keep the order
     return original + block

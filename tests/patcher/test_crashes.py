@@ -63,8 +63,9 @@ def installed_fault():
     ("start", "goal"), [*itertools.permutations(["stock", "file", "plugin"], 2), ("older", "file")]
 )
 def test_a_failure_undoes_itself_and_after_a_kill_the_next_run_finishes(
-    env, tmp_path, monkeypatch, kind, start, goal
+    make_env, tmp_path, monkeypatch, kind, start, goal
 ):
+    env = make_env("0.18.0")  # it has the fewest blocks, and the time grows with their square
     env.fla.symlink_to(env.fla.rename(tmp_path / "cached.py"))
     environment = locate.probe(VLLM, str(env.python))
     installed = environment.require_host()

@@ -1,5 +1,6 @@
 """The real sources of one release for each row of the table, run through the real layer."""
 
+import functools
 import re
 from unittest import mock
 
@@ -9,9 +10,12 @@ from packaging.version import Version
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import fingerprint, locate
 from gdn_patch.install.compatibility import check_compatibility
-from scripts.add_release import diffs, sources_of
+from scripts import add_release
+from scripts.add_release import diffs
 
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.download, pytest.mark.xdist_group("releases")]
+
+sources_of = functools.cache(add_release.sources_of)
 
 RELEASES = [
     "0.18.0",
