@@ -3,10 +3,11 @@
 A fork may keep its release's number, so the code is always compared, whatever the version says.
 """
 
+import functools
 import hashlib
 import json
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from .. import settings
@@ -101,6 +102,7 @@ class Sources:
         *,
         half_reads: bool,
         known: Collection[Mapping[str, str]] = (),
+        parse: Callable[[bytes], fingerprint.Module] = fingerprint.Module,
     ):
         self.installed, self.row, self.half_reads = installed, row, half_reads
         self.paths = {role: installed.source(module) for role, module in row.modules.items()}
@@ -119,7 +121,7 @@ class Sources:
                 if same := [r for r in known if r.get(file) == digest and names <= r.keys()]:
                     self.fingerprints |= {name: same[0][name] for name in names}
                     continue
-                module = fingerprint.Module(source)
+                module = parse(source)
                 for code in codes:
                     self._read(code, module)
             except FileNotFoundError:
@@ -207,8 +209,9 @@ def check_compatibility(
         if all(installed.source(row.modules[role]).is_file() for role in host.essential_roles)
     ] or [own or host.rows[-1]]
     checked, known = [], host.tested_releases().values()
+    parse = functools.cache(fingerprint.Module)  # the rows share most of their files
     for row in rows:
-        sources = Sources(installed, row, half_reads=half_reads, known=known)
+        sources = Sources(installed, row, half_reads=half_reads, known=known, parse=parse)
         unforced, found = _check_row(sources), _check_row(sources, force, forced_code)
         if row is own and not unforced.refused:
             return found

@@ -12,6 +12,7 @@ from gdn_patch.install import fingerprint, locate
 from gdn_patch.install.compatibility import check_compatibility
 from scripts import add_release
 from scripts.add_release import diffs
+from support.envs import edit
 
 pytestmark = [pytest.mark.download, pytest.mark.xdist_group("releases")]
 
@@ -61,6 +62,15 @@ def test_only_a_file_that_differs_from_the_release_is_parsed(env):
         env.conv.write_text(env.conv.read_text() + "# a comment\n")
         assert check_compatibility(installed, half_reads=True) == untouched
         assert parse.call_count == 1
+
+
+def test_a_file_is_parsed_once_however_many_rows_are_tried(env):
+    installed = locate.servers(VLLM, str(env.python)).require_host()
+    edit(env.fla, "tl.sigmoid(b_val)", "1 * tl.sigmoid(b_val)")
+    with mock.patch.object(fingerprint, "Module", wraps=fingerprint.Module) as parse:
+        assert not check_compatibility(installed).accepted
+    parsed = [call.args[0] for call in parse.call_args_list]
+    assert env.fla.read_bytes() in parsed and len(parsed) == len(set(parsed))
 
 
 @pytest.mark.parametrize("version", RELEASES)
