@@ -1,6 +1,6 @@
 """Many short requests to a patched `vllm serve`, with shared prefixes, aborts and preemption.
 
-    pip install -e . && python benchmarks/soak.py MODEL -- FLAGS > soak.json
+    pip install -e . && python -m benchmarks.soak MODEL -- FLAGS > soak.json
 
 It fails unless every request succeeds with finite log-probabilities, memory is flat, and fixed
 prompts are as close to fp32 transformers afterwards as before. Nothing else may use the GPU.
@@ -34,6 +34,7 @@ from gdn_patch.compare.load import ordinary_tokens
 from gdn_patch.compare.server import Server
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import locate
+from scripts import revisions
 
 ROUNDS, USERS, ABORTED, BURST = 10, 64, 0.1, 800
 
@@ -165,17 +166,22 @@ def main() -> None:
     )
     parser.add_argument("model")
     parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--commit", help="to note in the report, outside a git checkout")
     own, flags = setups.split_off_flags(sys.argv[1:])
     arguments = parser.parse_args(own)
 
-    with setups.with_us(locate.servers(VLLM, sys.executable), os.environ) as environ:
+    environment = locate.servers(VLLM, sys.executable)
+    about = {"format": 1, "commit": arguments.commit or revisions.head(), "flags": flags}
+    about |= {"gpu": torch.cuda.get_device_name(), "host": str(environment.require_host())}
+    torch.cuda.mem_get_info()  # takes this process's share before vLLM measures what is free
+    with setups.with_us(environment, os.environ) as environ:
         server = Server("patched", sys.executable, arguments.model, flags, environ)
         with server.started():
             exact = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
             server.wait_until_up()
             report, answers = soak(server, arguments.requests)
     report["mean_logprob_error"] = [mean_error(exact.to("cuda"), some) for some in answers]
-    report = {"format": 1, "gpu": torch.cuda.get_device_name(), "flags": flags, **report}
+    report = about | report
     print(json.dumps(report))
     sys.exit("; ".join(faults(report)) or None)
 
