@@ -67,6 +67,32 @@ def test_drafts_are_kept_only_as_far_as_they_are_accepted(half_reads):
         start(2)[2].verify(**x)
 
 
+@pytest.mark.parametrize(("size", "normalise"), [(1e5, True), (1e-7, True), (1, False)])
+def test_the_rings_have_the_range_of_fp32(size, normalise):
+    source, fixed, decoder = start(1)
+    decoder.state.mul_(size)
+    fixed |= {"use_qk_l2norm_in_kernel": normalise}
+    exact = in_float64(fixed | {"initial_state": decoder.state})
+    for _ in range(3):
+        token = source.token(1)
+        token["mixed_qkv"][:, : 2 * QWEN.H * QWEN.K] /= 8
+        token["mixed_qkv"][:, 2 * QWEN.H * QWEN.K :] *= size
+        expected, _ = reference.fused_recurrent_gated_delta_rule_packed_decode(
+            **exact, **in_float64(token), ssm_state_indices=slots(1)
+        )
+        assert_close(decoder.step(**fixed, **token, indices=slots(1)), expected, 1, 3e-4)
+    assert_close(decoder.flush(), exact["initial_state"], 2, 3e-4)
+
+
+def test_a_slot_that_is_named_twice_is_flushed_once():
+    flushed = []
+    for named in (slots(1), slots(1, 0, 1, 1)):
+        source, fixed, decoder = start(1)
+        decoder.step(**fixed, **source.token(1), indices=slots(1))
+        flushed.append(decoder.flush(named))
+    assert same_bits(*flushed)
+
+
 def test_a_refused_step_loses_nothing():
     source, fixed, decoder = start(1, half_reads=True)
     before, token = decoder.state.clone(), source.token(1)

@@ -295,6 +295,7 @@ def with_experts(**changes):
 
 
 PACKED = zeros(8, 128, 64, dtype=torch.uint8), zeros(8, 128, 32, dtype=torch.uint8)
+HALVES = {"w13_scale": zeros(8, 2, 1), "w2_scale": zeros(8, 1, 1)}  # for gate and up apart
 QUANTISED = {"w13": zeros(8, 128, 128, dtype=FP8), "w2": zeros(8, 128, 64, dtype=FP8)}
 REFUSED = {
     "MXFP4": with_experts(w13=PACKED[0], w2=PACKED[1], w13_scale=zeros(8, 128, 4).byte()),
@@ -305,6 +306,9 @@ REFUSED = {
     "w13_scale.*none": with_experts(**QUANTISED),
     "w2_scale.*some": with_experts(w2_scale=zeros(8, 1, 1)),
     "w13_scale.*(powers of two|sm_89)": with_experts(**QUANTISED, w13_scale=zeros(8, 3, 1)),
+    "w13_scale.*(96 rows apart|sm_89)": with_experts(
+        w13=zeros(8, 192, 128).to(FP8), w2=zeros(8, 128, 96).to(FP8), **HALVES
+    ),
     "w13_scale.*(16 across|sm_89)": with_experts(**QUANTISED, w13_scale=zeros(8, 1, 16)),
     "w2_bias": with_experts(w2_bias=zeros(128)),
     "gate_up.*halves": with_experts(gate_up="interleaved"),

@@ -154,6 +154,38 @@ def test_extreme_gates_among_ordinary_ones(name, value):
     assert_prefill_is_right(x)
 
 
+@pytest.mark.parametrize("size", [7e4, 1e-7])
+def test_fp16_inputs_leave_an_fp32_state_its_range(size):
+    x = inputs(replace(ONE_HEAD, dtype=FP16), [70])
+    x["has_initial_state"][:] = True
+    x["state"].mul_(size / x["state"].abs().max())
+    x["dt_bias"].fill_(-8)  # so that it lasts
+    x["conv_weight"][-ONE_HEAD.V :] = 0  # and no value drowns it
+    assert_prefill_is_right(x | {"out": x["out"].float()})
+
+
+PLACES = {"q": ("mixed_qkv", 0), "k": ("mixed_qkv", 128), "v": ("mixed_qkv", 256), "a": ("a", 0)}
+
+
+def with_a_nan(x, part, token):
+    name, column = PLACES[part]
+    x = cloned(x)
+    x[name][token, column] = NAN
+    return x
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("part", PLACES)
+def test_a_nan_spoils_its_sequence_from_its_chunk_on_and_nothing_else(part):
+    sound = with_checkpoints(inputs(ONE_HEAD, [74, 3]), [64, 0])
+    x = with_a_nan(sound, part, 73)
+    prefill_step(**sound), prefill_step(**x)
+    for rows in (slice(73 if part == "q" else 64), slice(74, None)):
+        assert same_bits(x["out"][rows], sound["out"][rows])
+    others = torch.arange(len(x["state"]), device=DEVICE) != x["indices"][0]
+    assert x["out"][73].isnan().any() and same_bits(x["state"][others], sound["state"][others])
+
+
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
@@ -221,3 +253,17 @@ def test_it_is_as_close_to_float64_as_vllms_prefill(length, dt_bias, repeats):
         print(f"{name}: ours {ours:.2e}, vLLM's {stock:.2e}")
         # With one token, the roundings of q, k and v that both share decide: 2.88e-3 to 2.87e-3.
         assert ours <= stock * (1.01 if repeats else 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("FLA")
+@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM installed")
+@pytest.mark.parametrize("part", PLACES)
+def test_a_nan_spoils_no_row_that_vllms_prefill_keeps(part):
+    x = inputs(QWEN, [74])
+    name, column = PLACES[part]
+    x[name][73, column * QWEN.H] = NAN
+    stock_prefill(installed_stock(), x)(**(stocks := cloned(x)))
+    ours, stock = (out.isnan().flatten(1).any(1) for out in (prefill_step(**x), stocks["out"]))
+    print(part, "spoils", int(ours.sum()), "rows, and in vLLM", int(stock.sum()))
+    assert not (ours & ~stock).any()

@@ -36,7 +36,9 @@ for layer in (Layer(2, 6), Layer(1, 16, 72, 80)):
     gdn_decode.RingFolder([pools] * 2).fold(slots, slots, counts, counts, half_reads=layer.K == 128)
 for layer in (attention.layers.real[0], attention.layers.odd):
     for variant in attention.variants:
-        gdn_decode.paged_attention(**attention.arguments(variant, layer, 3, "cuda"))
+        gdn_decode.paged_attention(**(x := attention.arguments(variant, layer, 3, "cuda")))
+        x["cu_seqlens_q"][-1], x["seq_lens"][2], x["block_table"][0] = 10**6, 10**6, 10**6
+        gdn_decode.paged_attention(**x)
 for layer in (moe.layers.checked[0], moe.layers.odd):
     x = moe.arguments(moe.variants[0], layer, 3, "cuda")
     x["x"][1] = torch.nan

@@ -1,8 +1,11 @@
 """Makes Triton's interpreter quicker and steadier. The test of `check` runs it as it comes."""
 
+import contextlib
 import sys
 from dataclasses import replace
+from unittest import mock
 
+import numpy
 import triton
 from triton.runtime import interpreter
 
@@ -37,6 +40,39 @@ def round_all_rows_alike():
         return interpreter.TensorHandle(found.astype(total.data.dtype), total.dtype.scalar)
 
     interpreter.InterpreterBuilder.create_dot = in_float64
+
+
+@contextlib.contextmanager
+def watched_memory():
+    """Fails, before it happens, at a load or store outside the storage of a launch's tensors."""
+    builder, launch = interpreter.InterpreterBuilder, interpreter.GridExecutor.__call__
+    load, store, spans = builder.create_masked_load, builder.create_masked_store, []
+
+    def noting(self, *arguments, **named):
+        given = [x.untyped_storage() for x in arguments if hasattr(x, "untyped_storage")]
+        spans[:] = [(storage.data_ptr(), storage.nbytes()) for storage in given]
+        return launch(self, *arguments, **named)
+
+    def check(pointers, mask):
+        addresses = pointers.data[numpy.broadcast_to(mask.data, pointers.data.shape) != 0]
+        if addresses.size:
+            low, high = int(addresses.min()), int(addresses.max())
+            assert any(start <= low and high < start + size for start, size in spans), "outside"
+
+    def checked_load(self, pointers, mask, *others):
+        check(pointers, mask)
+        return load(self, pointers, mask, *others)
+
+    def checked_store(self, pointers, value, mask, *others):
+        check(pointers, mask)
+        return store(self, pointers, value, mask, *others)
+
+    checked = {"create_masked_load": checked_load, "create_masked_store": checked_store}
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", noting),
+        mock.patch.multiple(builder, **checked),
+    ):
+        yield
 
 
 def typed_splat():

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from . import layout
 from .delta_rule.layout import MAX_RING_LENGTH, check_half_reads, check_state
-from .replay import fused_recurrent_gated_delta_rule_replayssm
 from .rings.fold import RingFolder
 from .rings.schedule import MAX_TOKENS
 from .rings.verify import verify_tokens
@@ -48,7 +47,7 @@ class ReplayDecoder:
             check_half_reads(dtype, state.dtype, K)
         self.state, self.dtype, self.ring_length = state, dtype, ring_length
         self.half_reads, self.first_slot, self.drafts = half_reads, first_slot, drafts
-        self._length = length = ring_length + (drafts + 1 if drafts else 0)
+        self._length = length = ring_length + drafts + 1
         slots, ring_dtype = len(state), torch.float32 if dtype == torch.float32 else torch.float16
         self._rings = (
             state.new_zeros((slots, HV, length, V), dtype=ring_dtype),
@@ -74,23 +73,14 @@ class ReplayDecoder:
         use_qk_l2norm_in_kernel: bool = True,
     ) -> Tensor:
         """Advance each row by one token, and return `out`. See the packed function."""
+        entries, B = self._entries(indices), len(indices)
+        layout.check_out(out, {"B": B, "1": 1, "HV": None, "V": None}, out.device)
+        starts = torch.arange(B + 1, dtype=torch.int32, device=indices.device)
         inputs = mixed_qkv, a, b, A_log, dt_bias, scale
+        self._append(inputs, out[:, 0], indices, starts, use_qk_l2norm_in_kernel)
+        self._keep_first(entries, 1, True)
         if self.drafts:
-            if not use_qk_l2norm_in_kernel:
-                raise ValueError("`use_qk_l2norm_in_kernel`: expected True, as there are `drafts`")
-            B = indices.numel()  # `verify` checks its shape
-            layout.check_out(out, {"B": B, "1": 1, "HV": None, "V": None}, out.device)
-            starts = torch.arange(B + 1, dtype=torch.int32, device=indices.device)
-            self.verify(*inputs, out[:, 0], indices, starts)
-            return out
-        entries = self._entries(indices)
-        held = self._counts[entries]
-        arguments: tuple = (*inputs, self.state, *self._rings, out, indices, held)
-        arguments += (held == self.ring_length - 1, use_qk_l2norm_in_kernel)
-        fused_recurrent_gated_delta_rule_replayssm(
-            *arguments, first_slot=self.first_slot, half_reads=self.half_reads
-        )
-        self._counts[entries] = (held + 1) % self.ring_length
+            self._waiting.index_fill_(0, entries, 0)
         return out
 
     def verify(
@@ -111,20 +101,14 @@ class ReplayDecoder:
         """
         if not self.drafts:
             raise ValueError("`verify` needs room in the rings: make the decoder with `drafts`")
-        entries, window = self._entries(indices), self.ring_length
+        entries = self._entries(indices)
         layout.check_per_row(
             "indices", indices, layout.check_starts(cu_seqlens, out.device), out.device
         )
-        arguments: tuple = (mixed_qkv, a, b, A_log, dt_bias, scale, self.state, *self._rings, out)
-        arguments += (indices, cu_seqlens, self._starts[:-1], self._counts[:-1])
-        verify_tokens(
-            *arguments, window=window, first_slot=self.first_slot, half_reads=self.half_reads
-        )
-        lengths, held = cu_seqlens.clamp(0, len(out)).diff().int(), self._counts[entries]
+        self._append((mixed_qkv, a, b, A_log, dt_bias, scale), out, indices, cu_seqlens, True)
+        lengths = cu_seqlens.clamp(0, len(out)).diff().int()
         ran = (lengths > 0) & (lengths <= self.drafts + 1)
-        folded = held * (ran & (held + lengths > window))
-        self._starts[entries] = (self._starts[entries] + folded) % self._length
-        self._counts[entries] = held - folded + ran
+        self._keep_first(entries, lengths * ran, ran)
         self._waiting[entries] = (lengths - 1) * ran
         return out
 
@@ -140,13 +124,37 @@ class ReplayDecoder:
         if indices is None:
             indices = torch.arange(len(self.state), dtype=torch.int32, device=self.state.device)
         entries = self._entries(indices)
-        rows = indices[None], indices[None], self._starts[entries], self._counts[entries]
+        # Of the rows that name one slot, one wins it. A second fold would add the rings again.
+        places = torch.arange(len(entries), dtype=torch.int32, device=entries.device)
+        winners = torch.empty_like(self._counts).index_put_((entries,), places)
+        counts = self._counts[entries].where(winners[entries] == places, -1)
+        rows = indices[None], indices[None], self._starts[entries], counts
         RingFolder([(self.state, *self._rings)]).fold(
             *rows, first_slot=self.first_slot, half_reads=self.half_reads
         )
         for numbers in (self._counts, self._waiting):
             numbers.index_fill_(0, entries, 0)
         return self.state
+
+    def _append(
+        self, inputs: tuple, out: Tensor, indices: Tensor, starts: Tensor, normalise: bool
+    ) -> None:
+        arguments: tuple = (*inputs, self.state, *self._rings, out, indices, starts)
+        arguments += (self._starts[:-1], self._counts[:-1])
+        verify_tokens(
+            *arguments,
+            window=self.ring_length,
+            first_slot=self.first_slot,
+            half_reads=self.half_reads,
+            use_qk_l2norm_in_kernel=normalise,
+        )
+
+    def _keep_first(self, entries: Tensor, appended: Tensor | int, ran: Tensor | bool) -> None:
+        """Count each row's first token, and drop the entries that its call has folded."""
+        held = self._counts[entries]
+        folded = held * (held + appended > self.ring_length)
+        self._starts[entries] = (self._starts[entries] + folded) % self._length
+        self._counts[entries] = held - folded + ran
 
     def _entries(self, indices: Tensor) -> Tensor:
         device, slots = self.state.device, len(self.state)

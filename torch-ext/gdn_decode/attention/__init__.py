@@ -33,6 +33,8 @@ def _arguments(gpu: Gpu, call: Call, shape: Shape) -> dict[str, Any]:
     return dict(
         T=len(q),
         B=len(table),
+        most_keys=table.shape[1] * k.shape[1],
+        pool_size=len(k),
         q_stride=q.stride(0),
         out_stride=call.out.stride(0),
         table_stride=table.stride(0),
@@ -160,9 +162,11 @@ def paged_attention(
         q: [T, HQ, D], in the cache's dtype; with an FP8 cache also bf16 or fp16. D is at most 256.
         k_cache, v_cache: [blocks, N, H, D]: bf16, fp16, fp32 or float8_e4m3fn. N is a multiple
             of 16, and HQ of H. They are only read.
-        block_table: [B, width]. It must name a block of the cache for each key that a query sees.
-        seq_lens: [B], with the new tokens. Query i of n sits at position length - n + i.
-        cu_seqlens_q: [B + 1], ascending. Tokens outside it, and queries that see no key, give zero.
+        block_table: [B, width]. The keys and values of a block that the cache lacks are zero.
+        seq_lens: [B], with the new tokens, and cut to width * N. Query i of n sits at position
+            length - n + i.
+        cu_seqlens_q: [B + 1], ascending, and cut to T. Tokens outside it, and queries that see no
+            key, give zero.
         max_query_len: a bound on n. It chooses the kernels: one that is too low costs only time.
         scale: of the scores; D^-0.5 by default.
         window: the number of keys that a query sees, its own included.

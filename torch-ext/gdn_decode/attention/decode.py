@@ -7,7 +7,10 @@ from ..overlap import await_previous_kernel
 from . import softmax, work
 
 # These vary from batch to batch, and must not make Triton compile again.
-COUNTS = ("B", "table_stride", "starts_stride", "lengths_stride", "window", "most_queries")
+COUNTS = (
+    *("B", "T", "most_keys", "pool_size", "table_stride", "starts_stride", "lengths_stride"),
+    *("window", "most_queries"),
+)
 TABLES = ("block_table_ptr", "seq_lens_ptr", "cu_seqlens_q_ptr")
 
 
@@ -31,6 +34,9 @@ def gdn_decode_attention_decode_kernel(
     scale: tl.tensor,
     v_factor: tl.tensor,
     B: tl.tensor,
+    T: tl.tensor,
+    most_keys: tl.tensor,
+    pool_size: tl.tensor,
     q_stride: tl.tensor,
     out_stride: tl.tensor,
     table_stride: tl.tensor,
@@ -68,14 +74,16 @@ def gdn_decode_attention_decode_kernel(
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
     head = tl.program_id(0) % H
-    batch = cu_seqlens_q_ptr, starts_stride, seq_lens_ptr, lengths_stride, B
+    batch = cu_seqlens_q_ptr, starts_stride, seq_lens_ptr, lengths_stride, B, T, most_keys
     rules = window, most_queries, promised_queries, MOST_PIECES
     row, item, parts, divided_before, divided = work.assign(
         tl.program_id(0) // H, batch, rules, programs, H, (ROWS, GROUP), SCAN, ONE_SCAN
     )
+    # Only requests that overlap, in a `cu_seqlens_q` that does not ascend, can overfill scratch.
+    overfull = divided > T * ((GROUP + ROWS - 1) // ROWS)
     if tl.program_id(0) == 0:
-        tl.store(work.as_integers(workspace_ptr), divided * H * slot_lines)
-    if row >= B:
+        tl.store(work.as_integers(workspace_ptr), tl.where(overfull, 0, divided * H * slot_lines))
+    if (row >= B) | overfull:
         return
 
     first_token, queries, length = work.sizes_of(row, batch)
@@ -90,6 +98,7 @@ def gdn_decode_attention_decode_kernel(
     piece = work.quotient(part * pieces, parts)
     begin = origin + piece * span
     end = tl.minimum(origin + work.quotient((part + 1) * pieces, parts) * span, length)
+    pool = k_cache_ptr, v_cache_ptr, pool_size
     table_ptr = block_table_ptr + tl.cast(row, tl.int64) * table_stride
     # The loop reads this only once q has arrived. So both come from memory at the same time.
     tl.load(table_ptr + begin // CACHE[0] * CACHE[1], begin < end, volatile=True)
@@ -116,9 +125,7 @@ def gdn_decode_attention_decode_kernel(
     sums = tl.zeros([ROWS, WIDTH], tl.float32)
     piece_end = tl.minimum(begin + span, end)
     for start in tl.range(begin, end, KEYS, num_stages=STAGES):
-        k, v = softmax.load_tile(
-            k_cache_ptr, v_cache_ptr, table_ptr, head, start, low, length, CACHE, D, WIDTH, KEYS
-        )
+        k, v = softmax.load_tile(pool, table_ptr, head, start, low, length, CACHE, D, WIDTH, KEYS)
         scores = tl.dot(q, k.to(OPERAND).T, input_precision=PRECISION) * scale
         top, keep, weights = softmax.weigh(softmax.masked(scores, start, places, window), top)
         totals = totals * keep[:, None] + weights

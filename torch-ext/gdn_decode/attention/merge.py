@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..bounds import within
 from ..overlap import await_previous_kernel
 from . import softmax, work
 
@@ -35,8 +36,8 @@ def gdn_decode_attention_merge_kernel(
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
     program, programs = tl.program_id(0), tl.num_programs(0)
-    first_token = tl.load(cu_seqlens_q_ptr).to(tl.int32)
-    used = tl.load(cu_seqlens_q_ptr + B * starts_stride).to(tl.int32) - first_token
+    first_token = within(tl.load(cu_seqlens_q_ptr), 0, T)
+    used = within(tl.load(cu_seqlens_q_ptr + B * starts_stride), first_token, T) - first_token
     columns = tl.arange(0, WIDTH)
     columns_ptr = out_ptr + columns.to(tl.int64) * OUT_STRIDES[1]
 
@@ -47,7 +48,9 @@ def gdn_decode_attention_merge_kernel(
         pieces = tl.load(notes_ptr + work.PIECES)
         token, head = tl.load(notes_ptr + work.TOKEN), tl.load(notes_ptr + work.HEAD)
         top, total, sums = tl.load(line_ptr + work.SINK), 1.0, tl.zeros([WIDTH], tl.float32)
-        pieces = tl.where(line < lines, pieces, 0)
+        # Requests that overlap need more programs than the grid has, so a line may be stale.
+        is_inside = (token >= 0) & (token < T) & (head >= 0) & (head < H * GROUP)
+        pieces = tl.where((line < lines) & is_inside, tl.minimum(pieces, MOST_PIECES), 0)
         for left in range(pieces, 0, -AT_ONCE):
             cells = ()  # type: tuple
             for step in tl.static_range(AT_ONCE):  # first, so that all the loads are in flight

@@ -24,6 +24,9 @@ def gdn_decode_attention_prompts_kernel(
     scale: tl.tensor,
     v_factor: tl.tensor,
     B: tl.tensor,
+    T: tl.tensor,
+    most_keys: tl.tensor,
+    pool_size: tl.tensor,
     q_stride: tl.tensor,
     out_stride: tl.tensor,
     table_stride: tl.tensor,
@@ -55,7 +58,7 @@ def gdn_decode_attention_prompts_kernel(
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
     head, item = tl.program_id(0) % H, tl.program_id(0) // H
-    batch = cu_seqlens_q_ptr, starts_stride, seq_lens_ptr, lengths_stride, B
+    batch = cu_seqlens_q_ptr, starts_stride, seq_lens_ptr, lengths_stride, B, T, most_keys
     row, first = 0, 0
     while (row == first) & (first < B):
         _, counts, _ = work.sizes_of(first + tl.arange(0, SCAN), batch)
@@ -82,14 +85,13 @@ def gdn_decode_attention_prompts_kernel(
     first_place = length - queries + first_pair // GROUP
     low = tl.maximum(first_place + 1 - window, 0)
     high = tl.minimum(length - queries + (first_pair + ROWS - 1) // GROUP + 1, length)
+    pool = k_cache_ptr, v_cache_ptr, pool_size
     table_ptr = block_table_ptr + tl.cast(row, tl.int64) * table_stride
     top = softmax.sink_scores(sinks_ptr, heads, SINKS_STRIDE)
     total = tl.full([ROWS], 1, tl.float32)
     sums = tl.zeros([ROWS, WIDTH], tl.float32)
     for start in tl.range(low // KEYS * KEYS, high, KEYS, num_stages=STAGES):
-        k, v = softmax.load_tile(
-            k_cache_ptr, v_cache_ptr, table_ptr, head, start, low, high, CACHE, D, WIDTH, KEYS
-        )
+        k, v = softmax.load_tile(pool, table_ptr, head, start, low, high, CACHE, D, WIDTH, KEYS)
         scores = tl.dot(q, k.to(OPERAND).T, input_precision=PRECISION) * scale
         if (start + KEYS > first_place + 1) | (start < high - window):
             scores = softmax.masked(scores, start, places, window)

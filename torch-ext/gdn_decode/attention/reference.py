@@ -43,13 +43,17 @@ def paged_attention(
     )
     sinks = torch.full(q.shape[1:2], -torch.inf, device=device) if sinks is None else sinks
 
-    for row, (first, end) in enumerate(pairwise(cu_seqlens_q.tolist())):
-        length = int(seq_lens[row])
+    for row, (first, end) in enumerate(pairwise(cu_seqlens_q.clamp(0, len(q)).tolist())):
+        length = min(max(int(seq_lens[row]), 0), block_table.shape[1] * N)
         seen = window or length
         low = max(length - (end - first) + 1 - seen, 0)
         keys = torch.arange(min(low, length), length, device=device)
-        where = block_table[row, keys // N].long(), keys % N
-        k, v = k_cache[where].to(wide) * k_factor[row], v_cache[where].to(wide) * v_factor[row]
+        blocks = block_table[row, keys // N].long()
+        exists = (blocks >= 0) & (blocks < len(k_cache))
+        where = blocks[exists], keys[exists] % N
+        k, v = torch.zeros(2, len(keys), H, D, dtype=wide, device=device)
+        k[exists] = k_cache[where].to(wide) * k_factor[row]
+        v[exists] = v_cache[where].to(wide) * v_factor[row]
         for start in range(first, end, _QUERIES_AT_ONCE):
             tokens = slice(start, min(start + _QUERIES_AT_ONCE, end))
             grouped = q[tokens].to(wide).unflatten(1, (H, -1)) * q_factor[row, ..., None]

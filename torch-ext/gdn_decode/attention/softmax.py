@@ -78,8 +78,7 @@ def _cached(
 
 @triton.jit
 def load_tile(
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
+    pool: tl.tuple,
     table_ptr: tl.tensor,
     head: tl.tensor,
     start: tl.tensor,
@@ -94,16 +93,20 @@ def load_tile(
 
     CACHE is the block size N, the table's stride, and the four strides of K and of V.
     Outside `low` to `high` they are zero and are not read: a stale NaN would survive a weight of 0.
+    So are those in a block that the pool lacks.
     """
     N: tl.constexpr = CACHE[0]
+    k_ptr, v_ptr, pool_size = pool
     keys = start + tl.arange(0, KEYS)
-    live = (keys >= low) & (keys < high)
     if N % KEYS == 0:
         first = tl.cast(start, tl.uint32)
         blocks, places = tl.load(table_ptr + first // N * CACHE[1]), first % N
+        live = (keys >= low) & (keys < tl.where((blocks >= 0) & (blocks < pool_size), high, 0))
     else:
         unsigned = keys.to(tl.uint32)  # which divide faster
-        blocks = tl.load(table_ptr + unsigned // N * CACHE[1], live, other=0)[:, None]
+        wanted = (keys >= low) & (keys < high)
+        blocks = tl.load(table_ptr + unsigned // N * CACHE[1], wanted, other=-1)
+        live, blocks = (blocks >= 0) & (blocks < pool_size), blocks[:, None]
         places = ((unsigned % N).to(tl.int32) - tl.arange(0, KEYS))[:, None]
     blocks, places = blocks.to(tl.int64), places.to(tl.int64)
     k = _cached(k_ptr, head, blocks, places, live, CACHE, 2, D, WIDTH)

@@ -8,6 +8,8 @@ joins them, and change no bit: one program in its registers, or the merging kern
 import triton
 import triton.language as tl
 
+from ..bounds import within
+
 SHORTEST_PIECE = tl.constexpr(32)
 SLOTS = tl.constexpr(128)  # the most tiles whose pieces go through scratch
 
@@ -37,12 +39,12 @@ def quotient(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sizes_of(rows: tl.tensor, batch: tl.tuple) -> tl.tuple:
-    """First token, number of queries and length. Past the batch, all are zero."""
-    starts_ptr, starts_stride, lengths_ptr, lengths_stride, B = batch
-    first = tl.load(starts_ptr + rows * starts_stride, rows < B, other=0).to(tl.int32)
-    end = tl.load(starts_ptr + (rows + 1) * starts_stride, rows < B, other=0).to(tl.int32)
-    length = tl.load(lengths_ptr + rows * lengths_stride, rows < B, other=0).to(tl.int32)
-    return first, end - first, length
+    """First token, number of queries and length, cut to the tensors. Past the batch, all are 0."""
+    starts_ptr, starts_stride, lengths_ptr, lengths_stride, B, T, most_keys = batch
+    first = within(tl.load(starts_ptr + rows * starts_stride, rows < B, other=0), 0, T)
+    end = within(tl.load(starts_ptr + (rows + 1) * starts_stride, rows < B, other=0), first, T)
+    length = tl.load(lengths_ptr + rows * lengths_stride, rows < B, other=0)
+    return first, end - first, within(length, 0, most_keys)
 
 
 @triton.jit

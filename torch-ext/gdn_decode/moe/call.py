@@ -93,6 +93,15 @@ def _check_scale(name: str, scale: Tensor | None, weight: Tensor, gpu: Gpu) -> N
         )
 
 
+def _check_halves(name: str, inner: int, down: int) -> None:
+    """Hosts also scale gate and up apart. An even count could mean that, and read otherwise."""
+    if down % 2 == 0 and inner % (side := block_side(2 * inner, down)):
+        raise UnsupportedError(
+            f"`{name}`: {down} blocks down may be of {side} rows each, or divide the gate's and "
+            f"the up's {inner} rows apart. Repeat the scales to give one for each row"
+        )
+
+
 def _check_experts(name: str, experts: Experts, E: int | None, x: Tensor, gpu: Gpu) -> int:
     """Return the inner size."""
     (w13, w2), C, device = experts[:2], x.shape[1], x.device
@@ -114,6 +123,8 @@ def _check_experts(name: str, experts: Experts, E: int | None, x: Tensor, gpu: G
             layout.expect(
                 f"{name}.{field}_bias", bias, {"E": E, rows: sizes[rows]}, device, dense_from=1
             )
+    if experts.w13_scale is not None:
+        _check_halves(f"{name}.w13_scale", inner, experts.w13_scale.shape[1])
     known = orders(inner)
     if experts.gate_up not in known:
         raise ValueError(

@@ -17,7 +17,8 @@ class Experts(NamedTuple):
         w13: [E, 2I, C], the gate and up projections: bf16, fp16, fp32 or float8_e4m3fn.
         w2: [E, C, I], the down projection.
         w13_scale, w2_scale: [E, blocks down, blocks across], what FP8 weights are multiplied by.
-            A block's sides are powers of two, and it is at least 16 wide.
+            A block's sides are powers of two, and it is at least 16 wide. With an even number
+            of blocks down `w13`, their side must divide I.
         w13_bias: [E, 2I], in the order of `w13`.
         w2_bias: [E, C].
         gate_up: the order of the rows of `w13`. "halves": gate rows, then up rows. "swapped": up

@@ -4,8 +4,21 @@ import triton
 import triton.language as tl
 
 from ..delta_rule.recurrence import is_live, is_set, locate
+from ..rings.entries import power_of_2
 from .chunks import CHUNK, product, rounded, span_of
 from .conv import SLOTS, TABLES
+
+
+@triton.jit
+def _row_scales(state: tl.tensor, seen: tl.tensor) -> tl.tuple:
+    """Powers of two that bring each row's largest value to 16-32, and back.
+
+    A row of S depends linearly on itself and its values, so fp16 operands get fp32's range. A delta
+    sums 64 products with unit keys of up to 256, and so stays below 32 * 16 * 64.
+    """
+    largest = tl.maximum(tl.max(tl.abs(state), 1), tl.max(tl.abs(seen), 1))[:, None]
+    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23 & 0xFF) - 131, -126)
+    return power_of_2(-exponent), power_of_2(exponent)
 
 
 @triton.jit
@@ -42,13 +55,21 @@ def _advance(
     from_start, to_end = tl.split(pairs)
     decay = tl.load(decays_ptr + (tl.minimum(count, CHUNK) - 1) * FLOATS)
 
+    # A product of its own spares v the way through registers.
+    if dtype == tl.float16:
+        seen = product(tl.trans(v), tl.trans(inverse))
+        cut, restore = _row_scales(state, seen)
+        state, seen = state * cut, seen * cut
     narrow = rounded(state, dtype)
     recalled = rounded(product(narrow, tl.trans(k)) * -from_start[None, :], dtype)
     out = product(narrow, tl.trans(q)) * from_start[None, :]
-    # A product of its own spares v the way through registers.
-    delta = product(recalled, tl.trans(inverse), product(tl.trans(v), tl.trans(inverse)))
+    if dtype != tl.float16:  # later, where it holds no registers for long
+        seen = product(tl.trans(v), tl.trans(inverse))
+    delta = product(recalled, tl.trans(inverse), seen)
     out = product(rounded(delta, dtype), tl.trans(scores), out)
     state = product(rounded(delta * to_end[None, :], dtype), k, state * decay)
+    if dtype == tl.float16:
+        state, out = state * restore, out * restore
     out = rounded(tl.trans(out), out_ptr.dtype.element_ty)
     tl.store(out_ptr + token[:, None] * out_stride + rows[None, :], out, real & (rows[None, :] < V))
     return state

@@ -128,8 +128,9 @@ def fused_recurrent_gated_delta_rule_replayssm(
 ) -> tuple[Tensor, Tensor]:
     """Advance each row by one token, and write its state only on a flush.
 
-    Between flushes a slot of `initial_state` is a stale checkpoint. `ReplayDecoder` keeps the
-    rings and positions for you. The arguments that are not listed are the packed function's.
+    Between flushes a slot of `initial_state` is a stale checkpoint. This is vLLM's interface, whose
+    rings are not scaled: they have their dtype's range. `ReplayDecoder` keeps scaled ones for you.
+    The arguments that are not listed are the packed function's.
 
     Args:
         d_cache: [slots, HV, L, V], each token's delta. L is at most 32.

@@ -8,6 +8,7 @@ turns, each as many as the spare ones allow, and share their tiles out over them
 import triton
 import triton.language as tl
 
+from ..bounds import within
 from ..delta_rule.recurrence import is_live
 
 GROUP = tl.constexpr(32)  # one row for each lane of a warp
@@ -19,7 +20,7 @@ def load_plan(row: tl.tensor, mask: tl.tensor, per_row: tl.tuple, L: tl.constexp
     slot = tl.load(per_row[0][0] + row * per_row[0][1], mask, other=-1).to(tl.int64)
     position = tl.load(per_row[1][0] + row * per_row[1][1], mask, other=0)
     flush = tl.load(per_row[2][0] + row * per_row[2][1], mask, other=0) != 0
-    return slot, tl.minimum(tl.maximum(position, 0), L).to(tl.int32), flush
+    return slot, within(position, 0, L), flush
 
 
 @triton.jit

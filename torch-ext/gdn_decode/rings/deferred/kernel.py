@@ -140,11 +140,11 @@ def gdn_decode_deferred_kernel(
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
     slot = tl.load(indices_ptr + token * indices_stride).to(tl.int64)
-    age = tl.maximum(tl.load(ages_ptr + token * ages_stride), 0).to(tl.int32)
+    age = tl.maximum(tl.load(ages_ptr + token * ages_stride), 0)
     out_ptr += token * out_stride + head * V + rows
     if is_live(slot, first_slot, slots):
-        count = tl.where(age > 0, (age - 1) % (R - 1) + 1, 0)
-        circle = (age - count) % R, R
+        count = tl.where(age > 0, (age - 1) % (R - 1) + 1, 0).to(tl.int32)
+        circle = ((age - count) % R).to(tl.int32), R
         parts_ptr += token * 2 * D
         state_ptr += slot * state_stride + head * V * K
         d_cache_ptr += slot * d_ring_stride + head * R * V

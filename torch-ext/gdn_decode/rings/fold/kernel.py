@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ...bounds import within
 from ...delta_rule.recurrence import is_live
 from ..checkpoint import copy_head, folded, relative
 from ..entries import load_decays, load_entries, scaled_weights
@@ -116,7 +117,7 @@ def gdn_decode_fold_kernel(
     rows = first + tl.arange(0, GROUP)
     due = tl.load(count_ptr + rows * count_stride, rows < batch, other=-1) >= 0
     for row in range(tl.min(tl.where(due, rows, batch)), tl.max(tl.where(due, rows, -1)) + 1):
-        count = tl.minimum(tl.load(count_ptr + row * count_stride), R).to(tl.int32)
+        count = within(tl.load(count_ptr + row * count_stride), -1, R)
         start = tl.load(start_ptr + row * start_stride)
         source = tl.load(source_ptr + layer * source_layers + row * source_stride).to(tl.int64)
         target = tl.load(target_ptr + layer * target_layers + row * target_stride).to(tl.int64)
@@ -128,7 +129,7 @@ def gdn_decode_fold_kernel(
                 k_ring_ptr + source * k_ring_stride,
                 g_ring_ptr + source * g_ring_stride,
             )
-            circle = tl.minimum(tl.maximum(start, 0), R - 1).to(tl.int32), R
+            circle = within(start, 0, R - 1), R
             _fold_head(
                 from_ptr, to_ptr, rings, count, circle,
                 K, V, HALF_READS, RING, PADDED_K, ROWS, PRECISION,

@@ -47,6 +47,7 @@ class _Call(NamedTuple):
     window: int
     first_slot: int
     half_reads: bool
+    use_qk_l2norm_in_kernel: bool
 
 
 def check_window(window: int, most_tokens: int) -> None:
@@ -104,6 +105,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             V=V,
             R=R,
             WINDOW=window,
+            L2_NORM=bool(call.use_qk_l2norm_in_kernel),
             TOKENS=max(power_of_2(R - window), 4),
             RING=padded(window),
             **product_arguments(gpu, schedule, shape, call.mixed_qkv, call.half_reads),
@@ -149,6 +151,7 @@ def verify_tokens(
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-6,
     gate: str = "silu",
+    use_qk_l2norm_in_kernel: bool = True,
 ) -> Tensor:
     """Run each row's tokens from its slot's checkpoint and ring, and append them to the ring.
 
@@ -159,7 +162,7 @@ def verify_tokens(
             start, count = (start + count) % R, 0
         count += accepted
 
-    q and k are always L2-normalised. The arguments that are not listed are `decode_step`'s.
+    The arguments that are not listed are `decode_step`'s.
 
     Args:
         mixed_qkv: [T, 2*H*K + HV*V], after the conv.
@@ -173,6 +176,7 @@ def verify_tokens(
         window: at most 32. R - window is 1 to 16, and at most `window`.
         half_reads: as in `fused_recurrent_gated_delta_rule_replayssm`. A slot is split exactly
             while its count is above 0, so accept at least one token of a row that has any.
+        use_qk_l2norm_in_kernel: as in the packed function.
 
     Returns:
         `out`.
@@ -186,5 +190,5 @@ def verify_tokens(
     tensors = mixed_qkv, a, b, A_log, dt_bias, state, d_cache, k_cache, g_cache, out
     rows = indices, cu_seqlens, ring_start, ring_count
     options: tuple = float(scale), float(norm_eps), gate, given, window, first_slot, half_reads
-    launcher(_Call(*tensors, *rows, *norm, *options))
+    launcher(_Call(*tensors, *rows, *norm, *options, use_qk_l2norm_in_kernel))
     return out

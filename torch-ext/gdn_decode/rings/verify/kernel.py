@@ -7,6 +7,7 @@ for all columns, from the state before the step. Each token's delta then correct
 import triton
 import triton.language as tl
 
+from ...bounds import within
 from ...delta_rule.recurrence import gates, is_live
 from ...overlap import await_previous_kernel
 from ..checkpoint import copy_head
@@ -94,6 +95,7 @@ def gdn_decode_verify_kernel(
     V: tl.constexpr,
     R: tl.constexpr,
     WINDOW: tl.constexpr,
+    L2_NORM: tl.constexpr,
     HALF_READS: tl.constexpr,
     TOKENS: tl.constexpr,
     RING: tl.constexpr,
@@ -126,8 +128,9 @@ def gdn_decode_verify_kernel(
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
     slot = tl.load(indices_ptr + row * indices_stride).to(tl.int64)
-    first = tl.maximum(tl.load(starts_ptr + row * starts_stride), 0).to(tl.int64)
-    n = (tl.minimum(tl.load(starts_ptr + (row + 1) * starts_stride), tokens) - first).to(tl.int32)
+    first = within(tl.load(starts_ptr + row * starts_stride), 0, tokens)
+    n = within(tl.load(starts_ptr + (row + 1) * starts_stride), first, tokens) - first
+    first = first.to(tl.int64)
     live = is_live(slot, first_slot, slots)
     out_ptr += first * out_stride + head * V
     if live & (n > 0) & (n <= R - WINDOW):
@@ -151,8 +154,7 @@ def gdn_decode_verify_kernel(
         z_ptr += first * z_stride + head * V
         z = tl.load(z_ptr + own[None, :] * z_stride + rows[:, None], outputs & normed, other=0.0)
         norm_weight = tl.load(norm_weight_ptr + rows[:, None], (rows[:, None] < V) & normed, 0.0)
-        count = tl.minimum(tl.maximum(count, 0), WINDOW).to(tl.int32)
-        circle = tl.minimum(tl.maximum(start, 0), R - 1).to(tl.int32), R
+        count, circle = within(count, 0, WINDOW), (within(start, 0, R - 1), R)
         if HALF_READS and count == 0:
             copy_head(state_ptr, state_ptr, K, V, True, PADDED_K, 32)
             tl.debug_barrier()
@@ -170,7 +172,9 @@ def gdn_decode_verify_kernel(
             )  # fmt: skip
 
         x, entries = x.to(tl.float32), place(count + token, circle)
-        factors = tl.rsqrt(tl.sum(x * x, 1) + 1e-6) * tl.where(is_k, 1.0, scale)
+        factors = tl.where(is_k, 1.0, scale)
+        if L2_NORM:
+            factors *= tl.rsqrt(tl.sum(x * x, 1) + 1e-6)
         appends = is_k & (token < n)
         leads = tl.where(head % (HV // H) == 0, True, False)
         key_factors = _append_keys(x, k_ring_ptr, entries, appends & leads, K)

@@ -41,9 +41,10 @@ def verify_tokens(
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-6,
     gate: str = "silu",
+    use_qk_l2norm_in_kernel: bool = True,
 ) -> Tensor:
     (_, H, R, K), dtype = k_cache.shape, arithmetic(state)
-    tokens = prepare_token(mixed_qkv, a, b, A_log, dt_bias, scale, state, True)
+    tokens = prepare_token(mixed_qkv, a, b, A_log, dt_bias, scale, state, use_qk_l2norm_in_kernel)
     raw_keys = mixed_qkv[:, H * K : 2 * H * K].unflatten(1, (H, K)).to(dtype)
     starts = cu_seqlens.clamp(0, len(out)).tolist()
     for slot, first, end in zip(indices.tolist(), starts, starts[1:], strict=False):
