@@ -9,54 +9,46 @@ import argparse
 import json
 import os
 import platform
+import shlex
 import statistics
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
 from gdn_patch import display
 from gdn_patch.compare import command, rounds, setups
-from gdn_patch.compare.server import Server
 from gdn_patch.hosts.vllm import VLLM
-from gdn_patch.hosts.vllm.names import OUTPUTS_AT_ONCE
-from gdn_patch.install import figures, locate
+from gdn_patch.install import locate
 from scripts import revisions
 
-_GRAPHS = json.dumps({"max_prefill_cudagraph_capture_tokens": 2048})
-BEST_FLAGS = ("--compilation-config", _GRAPHS, "--use-replayssm")
+# As `compare --stock-flags` takes them
+BEST = (
+    "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE=1024 --use-replayssm "
+    "-cc.max_prefill_cudagraph_capture_tokens=2048"
+)
 # Random weights accept no draft, so each step is told to accept enough for 3 tokens.
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 MTP |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
 BEST_MTP = MTP | {"draft_lm_head_quantization": "fp8"}
 
-# With --together: who is up at once, with the GiB of cache that 128 users of the 4B need
-GROUPS = {
-    "plain": [{"stock": 18, "best": 18, "patched": 18}],
-    "MTP": [{"stock": 48}, {"best": 34, "patched": 34}],
-}
+# With --together: who is up at once, and the GiB of cache that 128 users of the 4B need
+GROUPS = {"plain": [["stock", "best", "patched"]], "MTP": [["stock"], ["best", "patched"]]}
+CACHE, STOCKS_CACHE_WITH_MTP = {"plain": 18, "MTP": 34}, 48
 ROUNDS = {"plain": 5, "MTP": 3}
 
 
-def flags_of(name: str, decoding: str, cache_gib: int | None) -> list[str]:
-    flags = [*BEST_FLAGS] if name == "best" else []
+def setups_for(decoding: str, together: bool) -> tuple[list[str], dict[str, str]]:
+    """The flags of all servers, and each stock one's own."""
+    flags, own = [], {"stock": "", "best": BEST}
+    if together:
+        flags += ["--kv-cache-memory-bytes", f"{CACHE[decoding]}G"]
+        flags += ["--gpu-memory-utilization", "0.05", "--max-num-seqs", "256"]
     if decoding == "MTP":
-        flags += ["--speculative-config", json.dumps(BEST_MTP if name == "best" else MTP)]
-    if cache_gib:
-        flags += ["--kv-cache-memory-bytes", f"{cache_gib}G", "--gpu-memory-utilization", "0.05"]
-        flags += ["--max-num-seqs", "256"]  # vLLM wants a block for each
-    return flags
-
-
-def groups_for(
-    decoding: str, model: str, flags: Sequence[str], together: bool, ours: Mapping[str, str]
-) -> Iterator[list[Server]]:
-    stock = setups.switched(os.environ, patched=False)
-    environs = {"stock": stock, "best": stock | {OUTPUTS_AT_ONCE: "1024"}, "patched": ours}
-    alone: list[Any] = [{name: None} for name in environs]
-    for group in GROUPS[decoding] if together else alone:
-        given = {name: [*flags, *flags_of(name, decoding, gib)] for name, gib in group.items()}
-        yield [Server(name, sys.executable, model, given[name], environs[name]) for name in given]
+        flags += ["--speculative-config", json.dumps(MTP)]
+        own["best"] += f" --speculative-config {shlex.quote(json.dumps(BEST_MTP))}"
+        own["stock"] = f"--kv-cache-memory-bytes {STOCKS_CACHE_WITH_MTP}G" * together
+    return flags, own
 
 
 def ratios(load: Mapping[str, Any], baseline: str) -> list[float]:
@@ -95,18 +87,20 @@ def main() -> None:
     if not find_spec("flashinfer"):
         parser.error("FlashInfer is not installed, so stock would not run as its users have it")
 
-    environment = locate.this_process(VLLM)
-    loads = command.loads(given.users, None, None, 512, given.seconds)
-    report: dict[str, Any] = {
-        **{"format": 1, "commit": given.commit or revisions.head(), "together": given.together},
-        **{"gpus": figures.gpus(), "cpu": f"{os.cpu_count()} cores, {platform.machine()}"},
-        **{"host": str(environment.require_host()), "flags": flags},
-    }
-    with setups.with_us(environment, os.environ) as ours:
-        for decoding, repeats in ROUNDS.items():
-            groups = list(groups_for(decoding, given.model, flags, given.together, ours))
-            with display.steps(rounds.count_steps(loads, repeats, servers=3)) as tell:
-                report[decoding] = rounds.run(groups, loads, repeats, tell, command.require_ours)
+    loads = command.LoadOptions(given.users, seconds=given.seconds).loads()
+    report: dict[str, Any] = {"format": 1, "commit": given.commit or revisions.head()}
+    report["cpu"] = f"{os.cpu_count()} cores, {platform.machine()}"
+    for decoding, repeats in ROUNDS.items():
+        common, stock_flags = setups_for(decoding, given.together)
+        with display.steps(rounds.count_steps(loads, repeats, servers=3)) as tell:
+            report[decoding] = command.compare(
+                *(locate.this_process(VLLM), given.model, [*flags, *common], loads),
+                stock_flags=stock_flags,
+                groups=GROUPS[decoding] if given.together else [["stock"], ["best"], ["patched"]],
+                repeats=repeats,
+                tell=tell,
+                warn=display.warn,
+            )
     print(json.dumps(report))
     print(table(report), file=sys.stderr)
 

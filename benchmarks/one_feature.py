@@ -12,7 +12,8 @@ import sys
 
 from gdn_patch import display, settings
 from gdn_patch.compare import command, rounds, setups
-from gdn_patch.compare.server import Server
+from gdn_patch.compare.server import servers_for
+from gdn_patch.compare.setups import Setup
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import locate
 
@@ -33,16 +34,16 @@ def main() -> None:
     own, flags = setups.split_off_flags(sys.argv[1:])
     given = parser.parse_args(own)
 
-    loads = command.loads(
-        given.users, None, given.prompt_tokens, given.output_tokens, given.seconds
-    )
+    names = "users", "prompt_tokens", "output_tokens", "seconds"
+    loads = command.LoadOptions(**{name: getattr(given, name) for name in names}).loads()
     with (
         setups.with_us(locate.this_process(VLLM), os.environ) as environ,
         display.steps(rounds.count_steps(loads, given.repeats)) as tell,
     ):
-        environs = {"off": environ | {given.variable: "0"}, "on": environ}
-        servers = [Server(n, sys.executable, given.model, flags, environs[n]) for n in environs]
-        print(json.dumps(rounds.run([servers], loads, given.repeats, tell) | {"flags": flags}))
+        both = [Setup("off", flags, environ | {given.variable: "0"}), Setup("on", flags, environ)]
+        servers = servers_for(sys.executable, given.model, both)
+        report = rounds.run([servers], command.fitted(loads, servers), given.repeats, tell)
+    print(json.dumps(report | {"flags": servers[0].secrets.shown(flags)}))
 
 
 if __name__ == "__main__":

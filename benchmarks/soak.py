@@ -19,9 +19,7 @@ import json
 import math
 import os
 import random
-import re
 import sys
-import urllib.request
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,13 +28,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from gdn_patch.compare import setups
-from gdn_patch.compare.load import ordinary_tokens
-from gdn_patch.compare.server import Server
+from gdn_patch.compare.client import Client, connected, samples, total, wait_until_up
+from gdn_patch.compare.server import Server, servers_for
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import locate
 from scripts import revisions
 
 ROUNDS, USERS, ABORTED, BURST = 10, 64, 0.1, 800
+SECONDS_FOR_AN_ANSWER = 600
 
 
 class Answer(NamedTuple):
@@ -49,7 +48,7 @@ class _HangUpError(Exception):
     pass
 
 
-async def ask(server: Server, prompt: list[int], tokens: int, hang_up: float = math.inf) -> Answer:
+async def ask(client: Client, prompt: list[int], tokens: int, hang_up: float = math.inf) -> Answer:
     answer = Answer(prompt, [], [])
 
     def note(piece: dict[str, Any]) -> None:
@@ -59,10 +58,10 @@ async def ask(server: Server, prompt: list[int], tokens: int, hang_up: float = m
         if len(answer.tokens) >= hang_up:
             raise _HangUpError
 
-    body = {"model": server.model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
-    body |= {"stream": True, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    body |= {"ignore_eos": True, "logprobs": 0, "return_token_ids": True}
     with contextlib.suppress(_HangUpError):
-        await server.stream("/v1/completions", body, note)
+        await asyncio.wait_for(client.stream(body, note), SECONDS_FOR_AN_ANSWER)
     # vLLM writes -9999 for what JSON cannot hold.
     if len(answer.tokens) < min(tokens, hang_up) or not all(
         -9999 < x <= 0 for x in answer.logprobs
@@ -72,21 +71,15 @@ async def ask(server: Server, prompt: list[int], tokens: int, hang_up: float = m
 
 
 async def ask_all(
-    server: Server, requests: Sequence[tuple[Any, ...]], at_once: int = USERS
+    client: Client, requests: Sequence[tuple[Any, ...]], at_once: int = USERS
 ) -> list[Answer]:
     users = asyncio.Semaphore(at_once)
 
     async def one(request: tuple[Any, ...]) -> Answer:
         async with users:
-            return await ask(server, *request)
+            return await ask(client, *request)
 
     return await asyncio.gather(*map(one, requests))
-
-
-def metric(server: Server, name: str) -> list[tuple[str, float]]:
-    with urllib.request.urlopen(f"http://127.0.0.1:{server.port}/metrics") as reply:
-        found = re.findall(rf"^{name}({{.*}})? (\S+)$", reply.read().decode(), re.MULTILINE)
-    return [(labels, float(value)) for labels, value in found]
 
 
 def mebibytes(server: Server) -> dict[str, int]:
@@ -106,11 +99,10 @@ def mean_error(model: Any, answers: Sequence[Answer]) -> float:
     return round(torch.cat(errors).mean().item(), 5)
 
 
-def soak(server: Server, count: int) -> tuple[dict[str, Any], list[list[Answer]]]:
-    source, vocabulary = random.Random(0), range(ordinary_tokens(server))
-    block = int(
-        re.findall(r'\bblock_size="(\d+)', metric(server, "vllm:cache_config_info")[0][0])[0]
-    )
+async def soak(client: Client, count: int) -> tuple[dict[str, Any], list[list[Answer]]]:
+    server, source = client.server, random.Random(0)
+    (cache, *_) = samples(await client.page("/metrics"), "vllm:cache_config_info")
+    block, vocabulary = int(cache.labels["block_size"]), server.reading.ordinary_tokens
 
     def text(length: int) -> list[int]:
         return source.choices(vocabulary, k=length)
@@ -126,32 +118,37 @@ def soak(server: Server, count: int) -> tuple[dict[str, Any], list[list[Answer]]
         )
         return (prompt, 200, tokens) if source.random() < ABORTED else (prompt, tokens)
 
-    before, memory, aborted = asyncio.run(ask_all(server, fixed)), [], 0
-    asyncio.run(ask_all(server, [(text(10), 8) for _ in range(BURST)], BURST))
+    before, memory, aborted = await ask_all(client, fixed), [], 0
+    await ask_all(client, [(text(10), 8) for _ in range(BURST)], BURST)
     for _ in range(ROUNDS):
         requests = [request() for _ in range(count // ROUNDS)]
-        asyncio.run(ask_all(server, requests))
+        await ask_all(client, requests)
         aborted += sum(len(request) == 3 for request in requests)
         memory.append(mebibytes(server))
-    after = asyncio.run(ask_all(server, fixed))
+    after = await ask_all(client, fixed)
     counters = {
         "preemptions": "vllm:num_preemptions_total",
         "cached_tokens": "vllm:prefix_cache_hits_total",
         "fallbacks": "gdn_decode_fallbacks_total",
     }
-    report = {name: sum(x for _, x in metric(server, its)) for name, its in counters.items()}
+    metrics = await client.page("/metrics")
+    report: dict[str, Any] = {name: total(metrics, its) for name, its in counters.items()}
     return report | {
         **{"requests": count // ROUNDS * ROUNDS, "aborted": aborted, "mebibytes": memory},
-        **{"info": [labels for labels, _ in metric(server, "gdn_decode_info")]},
+        **{"info": [sample.labels for sample in samples(metrics, "gdn_decode_info")]},
         "log": server.our_lines(),
     }, [before, after]
 
 
+async def connect_and_soak(server: Server, count: int) -> tuple[dict[str, Any], list[list[Answer]]]:
+    async with connected(server) as client:
+        return await soak(client, count)
+
+
 def faults(report: dict[str, Any]) -> list[str]:
     (before, after), (_, warm, *_, last) = report["mean_logprob_error"], report["mebibytes"]
-    is_fixed = any(re.match("--(kv.cache.memory|num.gpu.blocks)", flag) for flag in report["flags"])
     holds = {
-        "nothing was preempted": report["preemptions"] or not is_fixed,
+        "nothing was preempted": report["preemptions"] or not report["has_fixed_cache"],
         "no prefix was shared": report["cached_tokens"],
         "the patch fell back, or never ran": report["info"] and not report["fallbacks"],
         "memory grew by over 1%": all(last[kind] <= 1.01 * warm[kind] for kind in last),
@@ -171,15 +168,18 @@ def main() -> None:
     arguments = parser.parse_args(own)
 
     environment = locate.servers(VLLM, sys.executable)
-    about = {"format": 1, "commit": arguments.commit or revisions.head(), "flags": flags}
+    about: dict[str, Any] = {"format": 1, "commit": arguments.commit or revisions.head()}
     about |= {"gpu": torch.cuda.get_device_name(), "host": str(environment.require_host())}
     torch.cuda.mem_get_info()  # takes this process's share before vLLM measures what is free
     with setups.with_us(environment, os.environ) as environ:
-        server = Server("patched", sys.executable, arguments.model, flags, environ)
+        setup = setups.Setup("patched", flags, environ)
+        (server,) = servers_for(sys.executable, arguments.model, [setup])
         with server.started():
             exact = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-            server.wait_until_up()
-            report, answers = soak(server, arguments.requests)
+            wait_until_up(server)
+            report, answers = asyncio.run(connect_and_soak(server, arguments.requests))
+    fixing = map(server.reading.flags.get, ("kv_cache_memory_bytes", "num_gpu_blocks_override"))
+    about |= {"flags": server.secrets.shown(flags), "has_fixed_cache": any(fixing)}
     report["mean_logprob_error"] = [mean_error(exact.to("cuda"), some) for some in answers]
     report = about | report
     print(json.dumps(report))

@@ -223,18 +223,40 @@ def tune(
 def compare(
     model: Annotated[str, typer.Argument(help="A Hub id or a folder, as for `vllm serve`.")],
     flags: FlagsArgument = None,
-    users: Annotated[str, typer.Option(help="Requests at once.")] = "1,32,128",
+    users: Annotated[
+        str | None, typer.Option(help="Requests at once: 1,32,128, or 8 with --agents.")
+    ] = None,
     prompts: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Your own: one on each line, or .jsonl or .json."),
+        typer.Option(metavar="FILE", help="Your own requests: JSON, JSON lines, a table or text."),
     ] = None,
     prompt_tokens: Annotated[
         str | None,
         typer.Option(metavar="LENGTHS", help="Of random prompts: 256-1024, or such as 512,8192."),
     ] = None,
-    output_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 512,
+    output_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Of each answer: 512, or 128 with --agents.")
+    ] = None,
+    sampling: Annotated[
+        str, typer.Option(metavar="model|greedy|JSON", help="model: the checkpoint's defaults.")
+    ] = "greedy",
+    agents: Annotated[
+        bool, typer.Option("--agents", help="Users share a prefix, and their conversations grow.")
+    ] = False,
+    shared_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Of the agents' prefix: 8192.")
+    ] = None,
+    context_tokens: Annotated[
+        int | None, typer.Option(min=1, help="At which an agent starts anew: up to 32768.")
+    ] = None,
+    stock_flags: Annotated[
+        str, typer.Option(metavar='"FLAGS"', help="For stock alone. NAME=VALUE may come first.")
+    ] = "",
     seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="Of each round.")] = 10,
     repeats: Annotated[int, typer.Option(min=1, help="Rounds for each load.")] = 3,
+    timeout: Annotated[
+        float, typer.Option(min=1, max=86400, help="Seconds that a server may take to start.")
+    ] = 1800,
     together: Annotated[
         bool,
         typer.Option(
@@ -245,18 +267,12 @@ def compare(
     python: PythonOption = None,
 ) -> None:
     """Load your real vLLM server without gdn-decode and with it. Needs no `apply`."""
-    from .compare import command, rounds  # their HTTP client would slow the other commands down
-
-    with _plain_errors():
-        loads = command.loads(users, prompts, prompt_tokens, output_tokens, seconds)
-        environment = locate.servers(host_named("vllm"), python)
-        with display.steps(rounds.count_steps(loads, repeats)) as tell:
-            options: dict[str, Any] = {"repeats": repeats, "together": together, "tell": tell}
-            report = command.compare(environment, model, flags or [], loads, **options)
-    if as_json:
-        print(json.dumps(report))
-    else:
-        display.compared(report)
+    load: dict[str, Any] = {"users": users, "prompts": prompts and str(prompts), "agents": agents}
+    load |= {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens, "seconds": seconds}
+    load |= {"shared_tokens": shared_tokens, "context_tokens": context_tokens, "sampling": sampling}
+    server = {"model": model, "flags": flags or [], "stock_flags": stock_flags, "timeout": timeout}
+    more = {"repeats": repeats, "together": together, "as_json": as_json}
+    _in_servers_python("compare", "vllm", python, load=load, **server, **more)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,6 +1,8 @@
 """What the commands print for people."""
 
 import itertools
+import json
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -50,6 +52,10 @@ def say(text: str, style: str = "") -> None:
 
 def error(text: str) -> None:
     _err.print(f"Error: {text}", style="red", soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    _err.print(text, style="yellow", soft_wrap=True)
 
 
 def failure(cause: Exception) -> None:
@@ -228,14 +234,22 @@ def compared(report: dict[str, Any]) -> None:
     for line in report["logs"].get("patched", []):
         say(line, "dim")
     if dropped := report.get("not_for_stock"):
-        say(f"Stock ran without {dropped[0]}, which this release refuses with speculation.")
+        say(f"Stock ran without {dropped[0]}, which it refuses for this model or these drafts.")
+    if own := report.get("stock_flags", {}).get("stock"):
+        say(f"Stock alone had: {shlex.join(own)}")
+    for note in report.get("notes", []):
+        say(note, "yellow")
     say("The median of the rounds, with the least and the most:")
     names = [*report["logs"], "ratio"]
     for load in report["loads"]:
         users = f"{load['users']} user{'s' * (load['users'] > 1)}"
-        say(f"\n{users}, prompts {load['prompts']}, {load['output_tokens']} tokens out", "bold")
+        about = f"{users}, prompts {load['prompts']}, {load['output_tokens']} tokens out"
+        sampling = load.get("sampling", {"temperature": 0})
+        say(f"\n{about}, sampling {json.dumps(sampling) if sampling else 'of the model'}", "bold")
         table = _table([""], names)
         for figure, label in _FIGURES.items():
             cells = (_with_spread(load[name][figure], ratio=name == "ratio") for name in names)
             table.add_row(label, *cells)
+        if any(hits := [load[name].get("prefix_hits") for name in report["logs"]]):
+            table.add_row("prefix hits", *(f"{x['median']:.0%}" if x else "-" for x in hits))
         _out.print(table)

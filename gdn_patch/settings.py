@@ -1,5 +1,6 @@
 """The environment variables that steer gdn-decode in a server."""
 
+import difflib
 from collections.abc import Mapping
 
 ATTENTION = "GDN_DECODE_ATTENTION"
@@ -9,8 +10,11 @@ HALF_READS = "GDN_DECODE_HALF_READS"
 LEAN_STEP = "GDN_DECODE_LEAN_STEP"
 MOE = "GDN_DECODE_MOE"
 STRICT = "GDN_DECODE_STRICT"
+TUNING = "GDN_DECODE_TUNING"  # read by gdn_decode.tuning
+SWITCHES = (ATTENTION, DEFERRED_WRITES, DISABLE, HALF_READS, LEAN_STEP, MOE, STRICT)
 
-NO = ("", "0", "false", "no", "off")
+YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+_PREFIX = "GDN_DECODE_"
 
 # docs/patcher.md has this table.
 EFFECTS = {
@@ -20,17 +24,26 @@ EFFECTS = {
     f"{HALF_READS}=0|1": "overrides `apply --half-reads`",
     f"{LEAN_STEP}=0|1": "turns the lean step and all that builds on it off, or on for any GPU",
     f"{MOE}=0|1": "turns the experts off, or on up to 16 tokens for any model and GPU",
-    "GDN_DECODE_TUNING=FILE": "names the tuning table",  # read by gdn_decode.tuning
+    f"{TUNING}=FILE": "names the tuning table",
     f"{STRICT}=1": "makes a server, `apply` and `status` fail where they would warn",
 }
 
 
+def _value(environ: Mapping[str, str], variable: str) -> str:
+    return environ.get(variable, "").strip().lower()
+
+
 def is_on(environ: Mapping[str, str], variable: str) -> bool:
-    return environ.get(variable, "").strip().lower() not in NO
+    return _value(environ, variable) in YES
 
 
 def is_off(environ: Mapping[str, str], variable: str) -> bool:
-    return bool(environ.get(variable, "").strip()) and not is_on(environ, variable)
+    return _value(environ, variable) in NO
+
+
+def may_be_on(environ: Mapping[str, str], variable: str) -> bool:
+    """For a host's variable, which may take any number for a yes."""
+    return _value(environ, variable) not in ("", *NO)
 
 
 def disabled(environ: Mapping[str, str]) -> bool:
@@ -38,6 +51,19 @@ def disabled(environ: Mapping[str, str]) -> bool:
 
 
 def half_reads(environ: Mapping[str, str], applied: bool) -> bool:
-    """Half reads change rounding, so only a clear yes turns them on."""
-    value = environ.get(HALF_READS, "").strip().lower()
-    return value in ("1", "true", "yes", "on") if value else applied
+    return is_on(environ, HALF_READS) or (applied and not is_off(environ, HALF_READS))
+
+
+def ignored(environ: Mapping[str, str]) -> list[str]:
+    """A warning for each variable that was meant for us, and has no effect."""
+    warnings = [
+        f"{name}={environ[name][:40]!r} counts as unset: it takes only 0 or 1"
+        for name in SWITCHES
+        if _value(environ, name) not in ("", *YES, *NO)
+    ]
+    # Only near misses: Kubernetes makes variables from the name of a service.
+    known = [name.removeprefix(_PREFIX) for name in (*SWITCHES, TUNING)]
+    for name in sorted(name.removeprefix(_PREFIX) for name in environ if name.startswith(_PREFIX)):
+        if name not in known and (meant := difflib.get_close_matches(name, known, 1, 0.8)):
+            warnings.append(f"{_PREFIX}{name} has no effect: did you mean {_PREFIX}{meant[0]}?")
+    return warnings

@@ -28,11 +28,13 @@ class Patch:
         tuning = importlib.import_module(f"{KERNELS_PACKAGE}.tuning")  # fails before any change
         if settings.is_on(os.environ, settings.STRICT):
             _, unusable = tuning.load()
-            refuse_if_strict(os.environ, [*compatibility.warnings, *filter(None, [unusable])])
+            warnings = [*compatibility.warnings, *settings.ignored(os.environ), unusable]
+            refuse_if_strict(os.environ, list(filter(None, warnings)))
         STATES.host, STATES.row = self.host, compatibility.row
         STATES.heading = f"gdn-decode {__version__} in {compatibility.installed} ({how})"
         STATES.running, STATES.refused = set(compatibility.accepted), compatibility.refused
         STATES.shortfall = compatibility.shortfall
+        STATES.locked_out = compatibility.refused.keys() - compatibility.switched_off
         self.has_logged = False
         self.attached: set[ModuleType] = set()
 
@@ -57,6 +59,8 @@ class Patch:
         line += "".join(f"; not {name}: {why}" for name, why in found.refused.items())
         level = logging.WARNING if found.warnings else logging.INFO
         STATES.log.log(level, "%s", f"{found.shortfall} {line}" if found.shortfall else line)
+        for warning in settings.ignored(os.environ):
+            STATES.log.warning("gdn-decode ignores a variable. %s", warning)
 
     def attach_now_or_on_import(self) -> None:
         # Importing the modules ourselves could initialise CUDA in a process that has yet to fork.

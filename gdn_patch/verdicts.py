@@ -9,13 +9,18 @@ from .errors import PatchError
 
 class Verdict(NamedTuple):
     state: Literal["on", "off", "undecided"]
-    why: str
+    why: str  # details that vary, such as a path or an error's text, come after a colon
     how: str = ""  # to change it
     warns: bool = False  # the user asked for more
 
     @property
     def is_on(self) -> bool:
         return self.state == "on"
+
+    @property
+    def reason(self) -> str:
+        """Short and fixed, for a metric's label."""
+        return self.why.partition(": ")[0]
 
 
 UNDECIDED = Verdict("undecided", "only the GPU can decide, and there is none here")
@@ -25,6 +30,10 @@ UNMEASURED = "it has not measured faster on this GPU"
 
 def switched_off(switch: str) -> Verdict:
     return Verdict("off", f"{switch} is 0", "on: unset it")
+
+
+def refused(why: str) -> Verdict:
+    return Verdict("off", f"the version check left it out: {why}")
 
 
 def lines(verdicts: Mapping[str, Verdict]) -> list[str]:
@@ -43,4 +52,4 @@ def warnings_in(verdicts: Mapping[str, Verdict]) -> list[str]:
 def refuse_if_strict(environ: Mapping[str, str], warnings: Sequence[str]) -> None:
     if warnings and settings.is_on(environ, settings.STRICT):
         said = ". ".join(warning.rstrip(".") for warning in warnings)
-        raise PatchError(f"{said}. Mend that, or unset {settings.STRICT} to start all the same.")
+        raise PatchError(f"{said}. Mend that, or unset {settings.STRICT} to go on all the same.")

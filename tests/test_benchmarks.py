@@ -12,6 +12,7 @@ import transformers
 
 from benchmarks import engine, engine_run, experts, generate, headline, plot
 from gdn_patch.compare.load import Figures
+from gdn_patch.compare.server import Server
 from support.envs import ROOT
 from support.tables import TINY_MODEL
 
@@ -105,24 +106,25 @@ def test_the_experts_are_timed_off_and_on_in_a_patched_engine(tmp_path, monkeypa
 
 @pytest.mark.parametrize("together", [[], ["--together"]])
 def test_the_headline_gives_the_best_flags_to_one_stock_server(monkeypatch, capfd, together):
-    def measure(server, load, seed, vocabulary):
-        is_best = (
-            "--use-replayssm" in server.command
-            and "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE" in server.environ
-        )
+    def measure(server, load, seed):
+        is_best = "--use-replayssm" in server.command
+        assert is_best == ("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE" in server.environ)
         is_ours = server.environ["GDN_DECODE_DISABLE"] == "0"
         return Figures(100 + 50 * is_best + 200 * is_ours + ("fp8" in str(server.command)), 9, 1, 1)
 
     monkeypatch.setattr(headline.rounds, "measure", measure)
-    monkeypatch.setattr(headline.rounds, "ordinary_tokens", id)
-    for name in ("started", "wait_until_up"):
-        monkeypatch.setattr(headline.Server, name, contextlib.nullcontext)
+    for name in ("warm_up", "wait_until_up"):
+        monkeypatch.setattr(headline.rounds, name, mock.Mock())
+    monkeypatch.setattr(Server, "started", contextlib.nullcontext)
     lines = {"patched": ["gdn-decode replaced: all"]}
-    monkeypatch.setattr(headline.Server, "our_lines", lambda server: lines.get(server.name, []))
+    monkeypatch.setattr(Server, "our_lines", lambda server: lines.get(server.name, []))
     monkeypatch.setattr(headline, "find_spec", bool)
     monkeypatch.setattr(headline.locate, "this_process", mock.Mock())
     ours = contextlib.nullcontext({"GDN_DECODE_DISABLE": "0"})
+    reading = headline.setups.Reading({}, "", 9, 9999, ["temperature"], ["temperature"])
     monkeypatch.setattr(headline.setups, "with_us", lambda *_: ours)
+    monkeypatch.setattr(headline.setups, "read", lambda *_: [reading] * 3)
+    monkeypatch.setattr(headline.setups, "stock_refuses_replay", lambda *_: False)
     monkeypatch.setattr(
         sys, "argv", ["headline.py", "qwen", "--users=4", "--commit=abc", *together]
     )

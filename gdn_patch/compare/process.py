@@ -26,4 +26,5 @@ def running(
         finally:
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, signal.SIGTERM)
+                os.killpg(process.pid, signal.SIGCONT)  # in case it was stopped
                 process.wait(_SECONDS_TO_STOP)

@@ -1,19 +1,19 @@
 """Puts each load on each server several times, and sums the rounds up."""
 
 import contextlib
-import re
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .load import Figures, Load, measure, ordinary_tokens
+from .client import wait_until_up
+from .load import Figures, Load, NoMeasureError, measure, warm_up
 from .server import Server
 
 FORMAT = 1
 
 Report = dict[str, Any]
-_FIXED_CACHE = re.compile(r"--kv[-_]cache[-_]memory")
 
 
 def spread(values: Sequence[float | None]) -> dict[str, Any] | None:
@@ -41,6 +41,18 @@ def count_steps(loads: Sequence[Load], repeats: int, servers: int = 2) -> int:
     return servers * (1 + len(loads) * (1 + repeats))
 
 
+def _measure(server: Server, load: Load, seed: str, notes: list[str]) -> Figures:
+    """A pause may be a compiler's, and come only once."""
+    try:
+        return measure(server, load, seed)
+    except NoMeasureError as why:
+        notes.append(f"With {load.users} users, the {server.name} server {why}. It ran again.")
+    try:
+        return measure(server, load, f"{seed} again")
+    except NoMeasureError as why:
+        raise server.failure(f"{why}, twice. If it is that slow, raise --seconds") from None
+
+
 def run(
     groups: Sequence[Sequence[Server]],
     loads: Sequence[Load],
@@ -50,32 +62,32 @@ def run(
 ) -> Report:
     """The servers of a group are up together, and take turns. All get the same prompts."""
     logs: dict[str, list[str]] = {}
+    notes: list[str] = []
     found: list[dict[str, list[Figures]]] = [defaultdict(list) for _ in loads]
     for group in groups:
         with contextlib.ExitStack() as stack:
             for server in group:
                 tell(f"Starting the {server.name} server")
                 stack.enter_context(server.started())
-                if not any(map(_FIXED_CACHE.match, server.command)):
-                    server.wait_until_up()  # it sizes its cache by the memory that it sees go
+                if not server.reading.flags.get("kv_cache_memory_bytes"):
+                    wait_until_up(server)  # it sizes its cache by the memory that it sees go
             for server in group:
-                server.wait_until_up()
+                wait_until_up(server)
                 approve(server)
-            vocabulary = ordinary_tokens(group[0])
-            for place, load in enumerate(loads):
-                for number in range(repeats + 1):
-                    # A first, short round takes what a server compiles on demand.
-                    short = load._replace(seconds=0, output_tokens=min(load.output_tokens, 16))
-                    for server in group[:: 1 if number % 2 else -1]:
-                        stage = f"round {number} of {repeats}" if number else "warming up"
-                        tell(f"{server.name}: {load.users} users, prompts {load.prompts}, {stage}")
-                        seed = f"{place}-{number}"
-                        figures = measure(server, load if number else short, seed, vocabulary)
-                        found[place][server.name] += [figures] if number else []
+            for (place, load), number in itertools.product(enumerate(loads), range(repeats + 1)):
+                for server in group[:: 1 if number % 2 else -1]:
+                    stage = f"round {number} of {repeats}" if number else "warming up"
+                    tell(f"{server.name}: {load.users} users, prompts {load.prompts}, {stage}")
+                    seed = f"{place}-{number}"
+                    if number:
+                        found[place][server.name].append(_measure(server, load, seed, notes))
+                    else:
+                        warm_up(server, load, seed)
             logs |= {server.name: server.our_lines() for server in group}
     return {
         "format": FORMAT,
         "logs": logs,
+        "notes": notes,
         "loads": [
             load._asdict()
             | {"prompts": str(load.prompts)}

@@ -1,107 +1,89 @@
-"""One `vllm serve`, on a port of its own."""
+"""One `vllm serve`, on a port of its own, and its log."""
 
-import argparse
-import asyncio
 import contextlib
-import http.client
-import json
+import os
 import re
 import socket
+import subprocess
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from ..errors import PatchError
-from . import process
+from ..privacy import Secrets
+from . import process, setups
+from .setups import Reading, Setup
 
-_HOST = "127.0.0.1"
-SECONDS_FOR_A_TOKEN = 600
-_UNREACHABLE = re.compile(r"--(uds|headless|grpc|ssl[-_].*)(=.*)?")
+HOST = "127.0.0.1"
+SECONDS_TO_START = 1800
+_UNREACHABLE = ("uds", "headless", "grpc", "ssl_keyfile", "ssl_certfile")
 _OUR_LINE = re.compile(r"\bgdn-decode [^\x1b\r\n]*")
-
-
-def api_keys(flags: Sequence[str]) -> list[str]:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--api-key", "--api_key", nargs="*", default=[])
-    return parser.parse_known_args(flags)[0].api_key
+_SHOWN_LINES = 25
 
 
 class Server:
-    def __init__(
-        self, name: str, python: str, model: str, flags: Sequence[str], environ: Mapping[str, str]
-    ):
-        if flag := next(filter(_UNREACHABLE.fullmatch, flags), None):
+    def __init__(self, python: str, model: str, setup: Setup, reading: Reading):
+        if field := next(filter(reading.flags.get, _UNREACHABLE), None):
+            flag = f"--{field.replace('_', '-')}"
             raise PatchError(f"`compare` loads the server over plain HTTP. Leave out {flag}.")
-        self.name = name
-        self.command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+        self.name, self.reading, self.timeout = setup.name, reading, float(SECONDS_TO_START)
+        self.command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, *setup.flags]
         # Its log must show whether ours ran, and a folder named vllm must not stand in for it.
-        self.environ = {**environ, "VLLM_LOGGING_LEVEL": "INFO", "PYTHONSAFEPATH": "1"}
-        key = next(iter(api_keys(flags)), environ.get("VLLM_API_KEY"))
-        self.headers = {"Content-Type": "application/json"}
-        self.headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        self.environ = {**setup.environ, "VLLM_LOGGING_LEVEL": "INFO", "PYTHONSAFEPATH": "1"}
+        self.secrets = Secrets([model, *setup.flags], setup.environ)
+        self.secrets.learn(reading.flags)
+        self._failure: PatchError | None = None
+        keys = reading.flags.get("api_key") or [setup.environ.get("VLLM_API_KEY", "")]
+        usable = [key for key in keys if key == key.strip() and key.isprintable()]
+        if not usable:
+            raise PatchError(
+                "The API key holds a line break or ends in a space, so no client can send it. "
+                "Remove that from the key."
+            )
+        self.headers = {"Authorization": f"Bearer {usable[0]}"} if usable[0] else {}
 
     @contextlib.contextmanager
     def started(self) -> Iterator[None]:
-        with socket.create_server((_HOST, 0)) as free:
-            self.port = free.getsockname()[1]
-        command = [*self.command, "--host", _HOST, "--port", str(self.port)]
+        with socket.create_server((HOST, 0)) as free:
+            port = free.getsockname()[1]
+        self.url = f"http://{HOST}:{port}"
+        command = [*self.command, "--host", HOST, "--port", str(port)]
+        # The log may hold secrets. Without a name, it goes with us however we end.
         with (
-            tempfile.NamedTemporaryFile(prefix="gdn-decode-", suffix=".log") as log,
-            process.running(command, self.environ, log) as self.process,
+            tempfile.TemporaryFile() as self._log,
+            process.running(command, self.environ, self._log) as self.process,
         ):
-            self.log = Path(log.name)
             yield
 
-    def wait_until_up(self) -> None:
-        while self.process.poll() is None:
-            connection = http.client.HTTPConnection(_HOST, self.port, timeout=SECONDS_FOR_A_TOKEN)
-            with (
-                contextlib.suppress(OSError, http.client.HTTPException),
-                contextlib.closing(connection),
-            ):
-                connection.request("GET", "/v1/models", headers=self.headers)
-                if (reply := connection.getresponse()).status != http.HTTPStatus.OK:
-                    raise self.refusal(reply.read())
-                self.model = json.load(reply)["data"][0]["id"]
-                return
-            time.sleep(0.2)
-        raise self.failure("did not start")
-
-    async def stream(self, path: str, body: Any, on_piece: Callable[[Any], None]) -> None:
-        """On a bare socket: with a thread for each user, `http.client` could not keep up."""
-        content = json.dumps(body).encode()
-        headers = {"Host": _HOST, "Connection": "close", "Content-Length": len(content)}
-        head = "".join(f"{name}: {value}\r\n" for name, value in (headers | self.headers).items())
-        try:
-            reader, writer = await asyncio.open_connection(_HOST, self.port, limit=1 << 24)
-            with contextlib.closing(writer):
-                writer.write(f"POST {path} HTTP/1.1\r\n{head}\r\n".encode() + content)
-                if (await reader.readuntil(b"\r\n\r\n")).split()[1] != b"200":
-                    raise self.refusal(await reader.read())
-                # An event is one chunk, so the lines that give chunks' sizes fall between them.
-                while not (event := await reader.readuntil(b"\n\n")).endswith(b"[DONE]\n\n"):
-                    if data := event.partition(b"data: ")[2]:  # else it keeps the line alive
-                        if "error" in (piece := json.loads(data)):
-                            raise self.refusal(data)
-                        on_piece(piece)
-        except (OSError, EOFError) as error:
-            raise self.failure("stopped answering") from error
-
-    def refusal(self, answer: bytes) -> PatchError:
-        said = answer.decode(errors="replace").strip()[:600]
-        return PatchError(
-            f"The {self.name} server refused a request: {said}\n"
-            "Change the prompts, --prompt-tokens, --output-tokens or the server's flags."
-        )
+    def _read_log(self) -> str:
+        """Without moving the position at which the server writes."""
+        file = self._log.fileno()
+        return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
 
     def failure(self, what: str) -> PatchError:
-        """With its log from the first error on: the last traceback only follows from that."""
-        lines = self.log.read_text(errors="replace").splitlines()
-        first = next((i for i, line in enumerate(lines) if " ERROR " in line), len(lines))
-        shown = [line for line in lines[first:] if " ERROR " in line][-25:] or lines[-25:]
-        return PatchError("\n".join([f"The {self.name} server {what}. From its log:", *shown]))
+        """With the end of the first error in its log, from which any later one only follows."""
+        self._failure = self._failure or self._explain(what)  # every user notices a crash
+        return self._failure
+
+    def _explain(self, what: str) -> PatchError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)  # it may be writing that error
+        log = self.secrets.hide(self._read_log())
+        with tempfile.NamedTemporaryFile(
+            prefix=f"gdn-decode-{self.name}-", suffix=".log", delete=False
+        ) as copy:
+            copy.write(log.encode())
+        lines = log.splitlines()
+        places = [place for place, line in enumerate(lines) if " ERROR " in line]
+        source = places and lines[places[0]].partition(" ERROR ")[0]  # names the process
+        first = [lines[place] for place in places if lines[place].startswith(source or "")]
+        shown = [line[:400] for line in (first or lines)[-_SHOWN_LINES:]]
+        said = f"The {self.name} server {self.secrets.hide(what)}. Its log is kept as {copy.name}:"
+        return PatchError("\n".join([said, *shown]))
 
     def our_lines(self) -> list[str]:
-        return list(dict.fromkeys(_OUR_LINE.findall(self.log.read_text(errors="replace"))))
+        return [*map(self.secrets.hide, dict.fromkeys(_OUR_LINE.findall(self._read_log())))]
+
+
+def servers_for(python: str, model: str, wanted: Sequence[Setup]) -> list[Server]:
+    pairs = zip(wanted, setups.read(python, model, wanted), strict=True)
+    return [Server(python, model, setup, reading) for setup, reading in pairs]

@@ -9,6 +9,7 @@ from pathlib import Path
 from .. import __version__, settings
 from ..errors import PatchError
 from ..hosts.table import Row
+from ..verdicts import refuse_if_strict
 from . import changes, file_mode, plugin_mode, private, record, revert
 from .changes import Change, Link, Write
 from .compatibility import Compatibility, check_compatibility
@@ -51,6 +52,7 @@ def apply(
         if wanted.shortfall and (require_all or is_strict):
             cause = "--require-all" if require_all else settings.STRICT
             raise PatchError(f"{wanted.shortfall} Because of {cause}, nothing was changed.")
+        refuse_if_strict(os.environ, settings.ignored(os.environ))
         planned = _plan(compatibility, earlier, mode, force, half_reads)
         diff = _diff(installed, planned)
         if not dry_run:
@@ -58,6 +60,7 @@ def apply(
     script = installed.site / installed.host.private_package / private.REVERT_SCRIPT
     command = shlex.join([environment.python, str(script)])
     notes = _dropped(earlier, mode, force, half_reads) if earlier else []
+    notes += settings.ignored(os.environ)
     return Applied(compatibility, planned, diff, command, notes)
 
 

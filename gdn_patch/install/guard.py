@@ -20,20 +20,25 @@ except Exception as _gdn_error:
             "Run gdn-decode's `apply` again, or its `revert`. Cause: %s", _gdn_error
         )
 """
-_STRICT = f"""\
-    _gdn_strict = __import__("os").environ.get("{settings.STRICT}", "")
-    if _gdn_strict.strip().lower() not in {settings.NO}:
-        raise RuntimeError(f"{settings.STRICT} refuses this start: {{_gdn_error}}") from _gdn_error
+_STRICT = """\
+    _gdn_strict = __import__("os").environ.get("{name}", "")
+    if _gdn_strict.strip().lower() {test}:
+        raise RuntimeError(f"{name} refuses this start: {{_gdn_error}}") from _gdn_error
 """
+# Ours, then those that installs of 0.1.0 hold
+STRICT_CHECKS = (
+    _STRICT.format(name=settings.STRICT, test=f"in {settings.YES}"),
+    _STRICT.format(name=settings.STRICT, test=f"not in {('', *settings.NO)}"),
+    "",
+)
 
 
-def code(host: Host, *, with_namespace: bool, strict: bool = True) -> str:
-    """Without `strict`, as release 0.1.0 wrote it."""
+def code(host: Host, *, with_namespace: bool, strict: str = STRICT_CHECKS[0]) -> str:
     arguments = f"{FORMAT}, globals()" if with_namespace else f"{FORMAT}"
     return _TEMPLATE.format(
         package=host.private_package,
         arguments=arguments,
         logger=host.logger_name,
         title=host.title,
-        strict=_STRICT * strict,
+        strict=strict,
     )

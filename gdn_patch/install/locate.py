@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import PatchError
+from ..hosts import HOSTS
 from ..hosts.table import Host
 
 _PROBE = """
@@ -98,6 +99,15 @@ class Environment:
             f"that runs {self.host.title}, or name that one with --python PATH. For another "
             "server, give --host."
         )
+
+    def other_patched_hosts(self, command: str) -> list[str]:
+        """A line for each, as a command looks at one host only."""
+        return [
+            f"{host.title} is patched here: run `{command} --host {host.package}`."
+            for host in HOSTS.values()
+            if host is not self.host
+            and any((site / host.private_package).exists() for site in self.sites)
+        ]
 
     def our_sites(self) -> list[Path]:
         """The host's folder, and any where an uninstalled host has left our files behind."""

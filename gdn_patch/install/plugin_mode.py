@@ -17,7 +17,9 @@ def _paths(host: Host, site: Path) -> tuple[Path, Path]:
     return site / f"{name}.py", site / f"{name}-{guard.FORMAT}.dist-info"
 
 
-def _contents(host: Host, site: Path, strict: bool = True) -> tuple[bytes, dict[str, bytes]]:
+def _contents(
+    host: Host, site: Path, strict: str = guard.STRICT_CHECKS[0]
+) -> tuple[bytes, dict[str, bytes]]:
     module, info = _paths(host, site)
     body = guard.code(host, with_namespace=False, strict=strict)
     source = (
@@ -52,7 +54,7 @@ def is_whole(host: Host, site: Path) -> bool:
     module, info = _paths(host, site)
     return any(
         changes.holds(module, source) and all(changes.holds(info / n, files[n]) for n in files)
-        for source, files in (_contents(host, site, strict) for strict in (True, False))
+        for source, files in (_contents(host, site, strict) for strict in guard.STRICT_CHECKS)
     )
 
 

@@ -16,7 +16,7 @@ REVERT_SCRIPT = "revert.py"
 
 _COMMAND_LINE_ONLY = {
     *("measure", "tune", "compare"),
-    *("cli", "display", "gpu_commands", "handover", "__main__"),
+    *("cli", "display", "host_commands", "handover", "__main__"),
 }
 
 _INIT = '''\

@@ -44,17 +44,17 @@ def revert(environment: Environment, only_site: Path | None = None) -> list[str]
         for site, its_host in hosts.items():
             _plan(host, site, its_host, planned, report)
         changes.make_all(planned)
+    others = environment.other_patched_hosts("revert")
     if planned:
-        return [
-            *report,
-            f"{installed} is stock." if installed else "Nothing of gdn-decode is left.",
+        report.append(f"{installed} is stock." if installed else f"{host.title} has no patch left.")
+    elif installed:
+        report = [f"Nothing to revert: {installed} at {installed.package} is not patched."]
+    else:
+        report = [
+            f"Nothing to revert for {host.title}: it is not installed for {environment.python}, "
+            "and has no patch left there. Use --python PATH for another environment."
         ]
-    if installed:
-        return [f"Nothing to revert: {installed} at {installed.package} is not patched."]
-    return [
-        f"Nothing to revert: {host.title} is not installed for {environment.python}, and "
-        "gdn-decode left nothing there. Use --python PATH for another environment."
-    ]
+    return report + others
 
 
 def _plan(

@@ -46,6 +46,12 @@ class Status:
 
 
 def status(environment: Environment, environ: Mapping[str, str]) -> Status:
+    found = _patch_status(environment, environ)
+    found.notes += [*settings.ignored(environ), *environment.other_patched_hosts("status")]
+    return found
+
+
+def _patch_status(environment: Environment, environ: Mapping[str, str]) -> Status:
     found = Status(environment.host.package, environment.python)
     try:
         installed = environment.require_host()
@@ -174,7 +180,7 @@ def obstacles(
         found.append(f"Triton {triton} is too old: the kernels need 3.6 or newer.")
     if settings.is_on(environ, settings.STRICT) and (warning := figures.table_warning(environ)):
         found += if_strict(environ, [warning])
-    return found
+    return found + if_strict(environ, settings.ignored(environ))
 
 
 def if_strict(environ: Mapping[str, str], warnings: list[str]) -> list[str]:

@@ -28,7 +28,7 @@ def note_failure(feature: Feature, error: Exception) -> None:
     if not isinstance(error, ValueError):
         # One cause, such as a broken compiler, tends to strike every kernel in turn.
         is_first = not STATES.fallbacks - STATES.running
-        why = f"{type(error).__name__}: {error}. Its `check` and `tune` may tell why"
+        why = f"it failed: {type(error).__name__}: {error}. Its `check` and `tune` may tell why"
         turn_off(feature, why, logging.WARNING if is_first else logging.INFO)
     elif feature.name not in STATES.fallbacks:
         said = f"leaves some {feature.name} to {STATES.host.title}: {error}"

@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
 
 def wants_invariance() -> bool:
-    return settings.is_on(os.environ, STATES.host.invariance_switch)
+    return settings.may_be_on(os.environ, STATES.host.invariance_switch)
 
 
 def why_invariance_forbids() -> str | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from .. import settings
 from ..features import Feature
 from ..hosts.table import Host, Row
-from ..verdicts import Verdict, switched_off
+from ..verdicts import Verdict, refused, switched_off
 
 
 @dataclass
@@ -22,6 +22,7 @@ class States:
     # By a feature's name
     running: set[str] = field(default_factory=set)
     refused: dict[str, str] = field(default_factory=dict)  # why it never went in
+    locked_out: set[str] = field(default_factory=set)  # refused, and not by the user's switch
     withdrawn: dict[str, str] = field(default_factory=dict)  # why it holds back
     fallbacks: set[str] = field(default_factory=set)  # it let us down
     warnings: list[str] = field(default_factory=list)
@@ -68,8 +69,9 @@ class States:
         """A policy's verdict, unless a switch, the version check or a failure came first."""
         if feature.switch and settings.is_off(os.environ, feature.switch):
             return switched_off(feature.switch)
-        withdrawn = self.withdrawn.get(feature.name) if verdict.is_on else None
-        why = self.refused.get(feature.name) or withdrawn
+        if why := self.refused.get(feature.name):
+            return refused(why)
+        why = self.withdrawn.get(feature.name) if verdict.is_on else None
         return Verdict("off", why) if why else verdict
 
     def clear(self) -> None:

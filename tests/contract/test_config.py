@@ -11,7 +11,9 @@ import transformers
 import gdn_patch
 from gdn_decode.schedule import H100, INTERPRETER, Gpu
 from gdn_patch import verdicts
-from gdn_patch.server.vllm import facts, report, workers
+from gdn_patch.errors import PatchError
+from gdn_patch.server.vllm import forecast as forecasting
+from gdn_patch.server.vllm import workers
 from support import tiny
 from support.paths import ROOT
 from support.tiny import PIECEWISE, RELEASE, mtp
@@ -33,7 +35,7 @@ def saved(config, folder):
 
 
 def forecast(gpu=INTERPRETER, *model, **options):
-    return report.verdicts_for(facts.of_engine(tiny.config(*model, **options)), gpu)
+    return forecasting.verdicts_for(tiny.config(*model, **options), gpu)
 
 
 def as_served(model, gpu=HOPPER, **options):
@@ -116,12 +118,25 @@ def test_attention_and_experts_name_what_they_would_stand_behind(tmp_path):
         ("paged attention", {"kv_cache_dtype": "fp8"}, f"Attention {3 + (RELEASE != '0.35')}"),
         ("experts", {"moe_backend": "flashinfer_cutlass"}, "you chose the flashinfer_cutlass"),
         ("experts", {"enable_expert_parallel": True}, "parallelism"),
+        ("experts", {"enable_return_routed_experts": True}, "recorded routing"),
+        ("experts", {"cpu_offload_gb": 1}, "offloaded"),
+        ("paged attention", {"kv_cache_dtype": "fp8_e5m2"}, "plain cache"),
     ]:
         assert reason in as_served(model, **options)[name].why, options
     other = as_served(model, HOPPER._replace(name="NVIDIA H20"))
     assert all("no figures" in other[name].why for name in ("paged attention", "experts"))
     os.environ["GDN_DECODE_MOE"] = "1"
     assert as_served(model, moe_backend="flashinfer_cutlass")["experts"].state == "undecided"
+
+
+def test_a_model_without_gdn_layers_gets_what_the_user_asks_for(tmp_path):
+    gdn_patch.patch()
+    model = saved(transformers.Qwen3MoeConfig(), tmp_path)
+    with pytest.raises(PatchError, match="does nothing"):
+        as_served(model)
+    os.environ["GDN_DECODE_MOE"] = "1"
+    ((name, verdict),) = as_served(model).items()
+    assert name == "experts" and "takes steps of up to 16 tokens" in verdict.why
 
 
 def test_the_guess_at_the_cache_is_a_low_one():

@@ -74,13 +74,19 @@ def test_drafts_prompts_and_prefix_hits_are_right(log):
 def test_streaming_input_and_hits_on_checkpoints_are_right():
     engine = Engine(**mtp())
     assert streaming_input(engine) < RIGHT
-    with mock.patch.object(sessions, "_has_rings", return_value=False):
+    with mock.patch.object(sessions, "host", mock.Mock(is_served=lambda _: False)):
         assert streaming_input(engine) > SPOILT
     for tail in (1, engine.step_tokens):
         assert hit_on_a_prompts_checkpoint(engine, tail) < RIGHT
     if RELEASE != "0.35":
         with mock.patch.object(type(host.binding()), "empty_rings_of_hits"):
             assert hit_on_a_prompts_checkpoint(engine, 5) > SPOILT
+
+
+def test_streaming_input_is_right_without_rings_too():
+    engine = Engine(**mtp(), use_replayssm=False)
+    engine.take_turns([(5, 6), (2, 3)], tokens=4)  # vLLM's own result is off by 0.19
+    assert engine.worst_error() < RIGHT
 
 
 @only_0_36

@@ -66,9 +66,9 @@ def test_larger_graphs_need_spare_memory_and_attention_never_hears_of_them(log, 
 
 
 @pytest.mark.parametrize("cause", ["no ptxas", "another worker", "might not hold"])
-def test_without_deferred_writes_the_cache_is_stocks(log, tmp_path, cause):
+def test_without_deferred_writes_the_cache_is_stocks(log, cause):
     skip_the_warm_ups_work()
-    os.environ[metrics.FOLDER] = str(tmp_path)
+    metrics.make_file()
     workers.all_agree = vote = mock.Mock(side_effect=lambda yes, _: yes and "worker" not in cause)
     if cause == "no ptxas":
         gdn_decode.RingFolder.fold = mock.Mock(side_effect=OSError(cause))
@@ -77,8 +77,10 @@ def test_without_deferred_writes_the_cache_is_stocks(log, tmp_path, cause):
     assert len(first.kv_cache) == 2 and not layer.rings_of(first) and vote.call_count == 1
     assert not engine.config.cache_config.use_replayssm
     assert re.search(f"deferred writes +off .*{cause}", log())
-    (published,) = (file.read_text() for file in tmp_path.glob("*.json"))
-    assert f'"fallbacks": {int(cause == "no ptxas")}' in published and cause in published
+    (published,) = metrics.latest_reports()
+    has_failed = cause == "no ptxas"  # the other two are no loss, and must raise no alert
+    assert published["fallbacks"] == len(published["lost"]) == has_failed
+    assert (cause in str(published["features"])) != has_failed
 
 
 def test_a_strict_server_refuses_to_go_on_after_a_failure():

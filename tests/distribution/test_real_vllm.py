@@ -43,6 +43,7 @@ def check_the_front_end(found):
     assert found["metrics"] == [
         f"gdn_decode_info{{{labels}}} 1.0",
         "gdn_decode_fallbacks_total 2.0",
+        "gdn_decode_lost_features 2.0",
     ]
 
 

@@ -1,6 +1,7 @@
 """GDN_DECODE_STRICT, and `status` for a model. test_real_vllm.py has vLLM's part in the latter."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -75,7 +76,7 @@ def forecast_of(env, *arguments, **options):
 def test_status_shows_what_the_servers_python_answers(env, monkeypatch):
     features = {"half reads": Verdict("off", "WHY", "do this", warns=True)}
     answer = json.dumps({"features": features, "warnings": []})
-    code = f"import sys; text = {answer!r}.replace('WHY', '|'.join(sys.argv[2:]))"
+    code = f"text = {answer!r}.replace('WHY', '|'.join(sys.argv[2:]))"
     code += "; open(sys.argv[1], 'w').write(text)"
     monkeypatch.setattr(forecast, "_START", code)
     assert json.loads(ask(env, "a model", expect=1))["features"] == {}
@@ -91,4 +92,5 @@ def test_status_says_why_it_has_no_answer(env):
     env.cli("apply", "--mode", "plugin")
     assert "No module named" in forecast_of(env, "m", expect=5)
     env.install("0.27.1")
-    assert "known only where" in forecast_of(env, "m")
+    said = forecast_of(env, "m", "--", "--api-key", "vllm", expect=5)  # the model is still tried
+    assert "known only where" in said and re.search(r"these flags: .*\*\*\*", said)

@@ -134,7 +134,7 @@ class Scale(Operation):
         return 8 * batch * layer.shape
 
     def chosen_layers(self, choice):
-        return [Layer(choice.config["hidden_size"])] if choice.model else []
+        return [Layer(choice.checkpoint.sizes["hidden_size"])] if choice.model else []
 
     def benchmarks(self, stock):
         def workload(layer, batch, stock, room=ROOM):

@@ -131,7 +131,8 @@ def front_end(model, private="_gdn_decode_vllm.gdn_patch.server"):
     importlib.import_module("vllm.v1.engine.async_llm")
     from vllm.v1.metrics.prometheus import get_prometheus_registry
 
-    metrics.publish({"lean step": metrics.Verdict("off", 'a "reason"')}, 2)
+    metrics.STATES.fallbacks |= {"lean step", "experts"}
+    metrics.publish({"lean step": metrics.Verdict("off", 'a "reason": /a/path')})
     scraped = generate_latest([get_prometheus_registry() for _ in range(2)][1]).decode()
     return found | {"metrics": [line for line in scraped.splitlines() if line.startswith("gdn_")]}
 

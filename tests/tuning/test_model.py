@@ -8,9 +8,11 @@ import pytest
 
 from gdn_patch.errors import PatchError
 from gdn_patch.hosts import HOSTS
+from gdn_patch.measure.attention import layer as attention
 from gdn_patch.measure.delta_rule import layer
 from gdn_patch.measure.delta_rule.layer import Layer
 from gdn_patch.measure.model import Choice
+from gdn_patch.measure.moe import layer as moe
 from support.envs import NO_GPU, ROOT, run
 from support.numerics import BF16, FP16, FP32
 from support.tables import QWEN_4B
@@ -35,6 +37,19 @@ def test_a_folder_a_file_and_a_hub_id_give_one_ranks_layer(folder, monkeypatch):
     for model in (folder, folder / "config.json", "Qwen/Qwen3.5-4B"):
         assert chosen_layers(str(model), 4, [], VLLM) == [Layer(4, 8, hidden=2560)]
     assert chosen_layers(None, 8, ["16,48"], VLLM) == [Layer(2, 6)]
+
+
+def test_sizes_and_quantisation_are_found_wherever_a_checkpoint_has_them(folder):
+    def layers(operation, **changes):
+        (folder / "config.json").write_text(json.dumps(TEXT | sizes | changes))
+        return operation.chosen_layers(Choice(VLLM, str(folder)))
+
+    sizes = {"num_local_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256}
+    assert layers(moe)[0].E == 8 and not layers(attention)[0].fp8
+    assert layers(attention, quantization_config={"kv_cache_scheme": {"num_bits": 8}})[0].fp8
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert not layers(moe)
 
 
 def test_the_state_has_the_dtype_that_the_host_would_give_it(folder, monkeypatch):

@@ -150,7 +150,7 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
         """Where the schedules come from, if they were timed for this very GPU and shape."""
         key = self.key(shape, gpu).main
         if key in tuning.users():
-            return str(tuning.path())
+            return f"your table: {tuning.path()}"
         return "its own defaults" if key in tuning.shipped() else None
 
 

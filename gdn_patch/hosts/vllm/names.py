@@ -88,8 +88,3 @@ def attention_rival(flash_version: int | None) -> str:
 
 def moe_rival(backend: str) -> str:
     return f"vLLM's {backend} experts"
-
-
-def is_block_fp8(quantization_config: object) -> bool:
-    fields = quantization_config if isinstance(quantization_config, dict) else {}
-    return fields.get("quant_method") == "fp8" and bool(fields.get("weight_block_size"))

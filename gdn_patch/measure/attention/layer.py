@@ -11,6 +11,7 @@ from gdn_decode.attention.reference import FP8
 from gdn_decode.attention.schedules import Shape
 
 from ...errors import PatchError
+from .. import checkpoint
 from ..model import Choice, short_name
 from ..timing import Arguments
 
@@ -50,17 +51,18 @@ class Layer:
 
 def chosen_layers(choice: Choice) -> list[Layer]:
     """Empty unless a model is named whose attention the kernel covers."""
-    config, tp = choice.config, choice.tp
-    HQ, H, D = map(config.get, ("num_attention_heads", "num_key_value_heads", "head_dim"))
+    found, config, tp = choice.checkpoint, choice.checkpoint.sizes, choice.tp
+    HQ, H, D = map(config.get, checkpoint.ATTENTION_SIZES)
+    is_fp8 = choice.fp8_cache or found.cache_dtype == checkpoint.FP8
     if not (type(HQ) is type(H) is type(D) is int) or min(HQ, H, D) < 1:
         return []
-    if D > MAX_HEAD_SIZE or HQ % H:
+    if D > MAX_HEAD_SIZE or HQ % H or not (is_fp8 or found.cache_dtype == found.dtype):
         return []
     if HQ % tp or max(H, tp) % min(H, tp):
         raise PatchError(f"--tp {tp} does not fit the {HQ},{H} attention heads of {choice.model}.")
-    layer = Layer(HQ // tp, max(H // tp, 1), D, choice.dtype, choice.fp8_cache)
+    layer = Layer(HQ // tp, max(H // tp, 1), D, choice.dtype, is_fp8)
     if "linear_num_key_heads" not in config:  # only a state makes vLLM's blocks large
-        layer = replace(layer, block=16, sinks=config.get("model_type") == "gpt_oss")
+        layer = replace(layer, block=16, sinks=found.model_type == "gpt_oss")
     window = config.get("sliding_window")
     slides = "sliding_attention" in (config.get("layer_types") or ()) and type(window) is int
     return [layer, replace(layer, window=window)] if slides and window else [layer]

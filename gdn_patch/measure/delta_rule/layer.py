@@ -1,7 +1,5 @@
 """One rank's share of a Gated DeltaNet layer, from a model's config or from head counts."""
 
-import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,12 +9,8 @@ from gdn_decode.delta_rule.layout import MAX_HEAD_SIZE
 from gdn_decode.delta_rule.schedule import Shape
 
 from ...errors import PatchError
-from ..model import DTYPES, REMEDY, Choice, named_dtype, short_name
-
-_SIZES = (
-    *("linear_num_key_heads", "linear_num_value_heads"),
-    *("linear_key_head_dim", "linear_value_head_dim", "hidden_size"),
-)
+from ..checkpoint import GDN_SIZES, REMEDY
+from ..model import DTYPES, Choice, short_name
 
 
 @dataclass(frozen=True)
@@ -55,23 +49,14 @@ class Layer:
         return f"({self.H}, {self.HV}){sizes}, {short_name(self.state_dtype)} state{inputs}"
 
 
-def _state_dtype(choice: Choice) -> torch.dtype:
-    """The one that the host gives this model by default."""
-    rule, config = choice.host.state_dtype, choice.config
-    kind = str(config.get("architectures") or config.get("model_type"))
-    configured = re.search(rule.config_read_for, kind) and config.get("mamba_ssm_dtype")
-    named = (rule.variable and os.environ.get(rule.variable)) or configured or rule.default
-    return named_dtype(named) or choice.dtype
-
-
 def _from_config(choice: Choice) -> Layer:
-    model, config, tp = choice.model, choice.config, choice.tp
-    if not any(name.startswith("linear_") and name in config for name in _SIZES):
+    model, config, tp = choice.model, choice.checkpoint.sizes, choice.tp
+    if not any(name.startswith("linear_") and name in config for name in GDN_SIZES):
         raise PatchError(f"{model} has no Gated DeltaNet layers. {REMEDY}")
-    for name in _SIZES:
+    for name in GDN_SIZES:
         if type(config.get(name)) is not int or config[name] < 1:
             raise PatchError(f"The config of {model} needs a positive integer {name}. {REMEDY}")
-    H, HV, K, V, hidden = (config[name] for name in _SIZES)
+    H, HV, K, V, hidden = (config[name] for name in GDN_SIZES)
     if HV % H or max(K, V) > MAX_HEAD_SIZE:
         raise PatchError(
             f"{model} has {H},{HV} heads of {K} by {V}. The kernels need heads of at most "
@@ -79,7 +64,8 @@ def _from_config(choice: Choice) -> Layer:
         )
     if H % tp:
         raise PatchError(f"--tp {tp} does not divide the {H} key heads of {model}. Use a divisor.")
-    return Layer(H // tp, HV // tp, K, V, _state_dtype(choice), choice.dtype, hidden)
+    state_dtype = getattr(torch, choice.checkpoint.state_dtype)
+    return Layer(H // tp, HV // tp, K, V, state_dtype, choice.dtype, hidden)
 
 
 def _from_heads(text: str, tp: int) -> Layer:

@@ -60,24 +60,19 @@ class Layer:
 
 def chosen_layers(choice: Choice) -> list[Layer]:
     """Empty unless a model is named whose experts the kernel reads."""
-    config = choice.config
+    config, weights = choice.checkpoint.sizes, choice.checkpoint.weights
     sizes = [config.get(name) for name in names.EXPERT_SIZES[:4]]
     shared = config.get(names.EXPERT_SIZES[4]) or 0
     if not all(type(size) is int and size > 0 for size in sizes) or type(shared) is not int:
         return []
     E, top, C, inner = (config[name] for name in names.EXPERT_SIZES[:4])
-    quantised = config.get("quantization_config")
-    if (
-        E > MOST_EXPERTS
-        or top > min(E, MOST_CHOSEN)
-        or (quantised and not names.is_block_fp8(quantised))
-    ):
+    if E > MOST_EXPERTS or top > min(E, MOST_CHOSEN) or weights == "otherwise quantised":
         return []
     if inner % choice.tp or shared % choice.tp:
         raise PatchError(f"--tp {choice.tp} does not divide the experts of {choice.model}.")
-    kind = str((config.get("text_config") or config).get("model_type"))
+    kind = choice.checkpoint.model_type
     split = inner // choice.tp, shared // choice.tp
-    return [Layer(E, top, C, *split, choice.dtype, bool(quantised), model_type=kind)]
+    return [Layer(E, top, C, *split, choice.dtype, weights != "plain", model_type=kind)]
 
 
 class Inputs:

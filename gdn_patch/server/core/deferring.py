@@ -4,7 +4,7 @@ import os
 
 from ... import features, settings
 from ...own_kernels import HALF_READS_NEEDS, Gpu, kernels
-from ...verdicts import NO_FIGURES, UNDECIDED, UNMEASURED, Verdict, switched_off
+from ...verdicts import NO_FIGURES, UNDECIDED, UNMEASURED, Verdict, refused, switched_off
 from ..routing import ours_runs, why_invariance_forbids
 from ..states import STATES
 from .views import EngineFacts, LayerFacts
@@ -80,7 +80,8 @@ def by_config(engine: EngineFacts) -> Verdict | None:
     if engine.wish == "yes":
         return None
     if not STATES.has(features.BY_DEFAULT):
-        return Verdict("off", STATES.refused.get(features.BY_DEFAULT.name, "nobody asked"))
+        locked_out = STATES.refused.get(features.BY_DEFAULT.name)
+        return refused(locked_out) if locked_out else Verdict("off", "nobody asked")
     if why or engine.refusal:
         said = why or f"{STATES.host.title} would refuse: {engine.refusal}"
         return Verdict("off", said, warns=bool(engine.replaced_code))

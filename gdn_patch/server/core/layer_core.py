@@ -206,7 +206,7 @@ class LayerCore:
         try:
             self._decode(Decodes(1, like.new_full((1,), _PADDING), None), x, workspace, with_norm)
         except ValueError as error:
-            return str(error)
+            return f"it does not cover this layer: {error}"
         fused = "conv, recurrence and norm" if with_norm else "conv and recurrence"
         rest = f". The norm stays separate: {why}" if why else ""
         STATES.say_once(f"fuses {fused} up to batch {rows}{rest}")

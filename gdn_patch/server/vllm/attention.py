@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ... import vllm_config
 from ...features import ATTENTION
 from ...hosts.vllm import names
 from ...own_kernels import Gpu, always, kernels
@@ -17,7 +18,7 @@ from ..patching import Function
 from ..routing import Arguments, in_capture, runs_triton, why_invariance_forbids
 from ..states import STATES
 from . import host
-from .facts import Engine
+from .facts import Start
 
 _schedules = kernels.attention.schedules
 
@@ -135,11 +136,13 @@ def install_behind_flash(backend: ModuleType) -> None:
 
 
 def _likely_site(config: Any, gpu: Gpu) -> Site | None:
-    """For `status MODEL`, which builds no attention layer. None for any other backend."""
+    """For `status MODEL`, which builds no attention layer. None for another backend or cache."""
     model, parallel = config.model_config, config.parallel_config
-    is_fp8 = config.cache_config.cache_dtype.startswith("fp8")
+    dtype = getattr(torch, vllm_config.cache_dtype(config), None)
+    if dtype not in (model.dtype, torch.float8_e4m3fn):
+        return None
+    is_fp8 = dtype != model.dtype
     heads = model.get_num_attention_heads(parallel), model.get_num_kv_heads(parallel)
-    dtype = torch.float8_e4m3fn if is_fp8 else model.dtype
     shape = _schedules.Shape(*heads, model.get_head_size(), dtype)
     prefers_flash = gpu.arch == 90 or not (is_fp8 or gpu.arch in range(100, 120))
     usual = "TRITON_ATTN" if gpu.backend != "cuda" else "FLASH_ATTN" if prefers_flash else None
@@ -150,15 +153,16 @@ def _likely_site(config: Any, gpu: Gpu) -> Site | None:
     return Site(shape, names.attention_rival(versions[backend])) if backend in versions else None
 
 
-def decide(engine: Engine, gpu: Gpu | None) -> Verdict:
+def decide(start: Start, gpu: Gpu | None) -> Verdict:
     if why := why_invariance_forbids():
         return Verdict("off", why)
     if gpu is None:
         return UNDECIDED
     found = sites
-    if not engine.is_running:
-        site = _likely_site(engine.config, gpu)
+    if not start.is_running:
+        site = _likely_site(start.config, gpu)
         found = {site: policy.wins_at(site, gpu, is_gdn_model=True)} if site else {}
     if not found:
-        return Verdict("off", "it stands behind only the backends FLASH_ATTN and TRITON_ATTN")
+        why = "it stands behind only the backends FLASH_ATTN and TRITON_ATTN, with a plain cache"
+        return Verdict("off", why)
     return policy.verdict(found, gpu)

@@ -108,7 +108,7 @@ def settle(
         engine = facts.of_engine(config, layers)
         found = Verdict("off", obstacle) if obstacle else _prepare(engine, layers[0], model, device)
     except Exception as error:  # this worker still votes, or the others would hang
-        why = f"their kernels cannot run ({type(error).__name__}: {error})"
+        why = f"their kernels cannot run: {type(error).__name__}: {error}"
         found = Verdict("off", why, warns=True)
     is_ready = not isinstance(found, Verdict)
     if workers.are_all_ours(config) and not workers.all_agree(is_ready, "tp") and is_ready:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import expert_layer
+from ... import expert_layer, vllm_config
 from ...features import EXPERTS
 from ...hosts.vllm import names
 from ...own_kernels import Gpu, Ranges, always, kernels
@@ -19,7 +19,7 @@ from ..patching import Function
 from ..routing import runs_triton, why_invariance_forbids
 from ..states import STATES
 from . import host
-from .facts import Engine
+from .facts import Start
 
 
 class _Decision(NamedTuple):
@@ -116,31 +116,46 @@ def install(runner: ModuleType) -> None:
     patching.replace(patching.class_with(runner, names.MOE_FORWARD), names.MOE_FORWARD, _forward)
 
 
+def _unserved_setting(config: Any) -> str | None:
+    """The settings that give a built layer one of the modes that expert_layer.py refuses."""
+    parallel = config.parallel_config
+    given = {
+        "expert parallelism": parallel.enable_expert_parallel,
+        "data parallelism": parallel.data_parallel_size > 1,
+        "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+        "LoRA": config.lora_config,
+        "recorded routing": config.aux_output_config.enable_return_routed_experts,
+        "weights offloaded to the CPU": config.offload_config.uva.cpu_offload_gb,
+    }
+    return next((name for name, value in given.items() if value), None)
+
+
 def _forecast(config: Any, gpu: Gpu) -> Verdict:
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
     if why := policy.why_the_users_backend_stays(config.kernel_config.moe_backend):
         return Verdict("off", why)
-    quantised = getattr(model.hf_config, "quantization_config", None)
-    if model.quantization and not names.is_block_fp8(quantised):
-        return Verdict("off", "of quantised weights, it reads only FP8 with block scales")
-    if parallel.enable_expert_parallel or parallel.data_parallel_size > 1 or config.lora_config:
-        return Verdict("off", "it serves neither expert or data parallelism nor LoRA")
+    if model.quantization and not vllm_config.has_block_fp8(config):
+        why = "of quantised weights, it reads only FP8 with block scales"
+        return Verdict("off", why, warns=policy.is_asked())
+    if setting := _unserved_setting(config):
+        return Verdict("off", f"it does not serve {setting}", warns=policy.is_asked())
     E, top, C, *inner = (getattr(model.hf_text_config, name, 0) for name in names.EXPERT_SIZES)
-    routed, shared = (size // parallel.tensor_parallel_size for size in inner)
+    inner[0] = inner[0] or model.hf_text_config.intermediate_size  # as in GPT-OSS
+    routed, shared = (size // config.parallel_config.tensor_parallel_size for size in inner)
     weights = torch.float8_e4m3fn if model.quantization else model.dtype
     return policy.forecast(kernels.moe.schedules.Shape(E, top, C, routed, shared, weights), gpu)
 
 
-def decide(engine: Engine, gpu: Gpu | None) -> Verdict | None:
+def decide(start: Start, gpu: Gpu | None) -> Verdict | None:
     """None for a dense model."""
-    config = engine.config
+    config = start.config
     if not getattr(config.model_config.hf_text_config, names.EXPERT_SIZES[0], 0):
         return None
     if why := why_invariance_forbids():
         return Verdict("off", why)
     if gpu is None:
         return UNDECIDED
-    if not engine.is_running:
+    if not start.is_running:
         return _forecast(config, gpu)
     built = config.compilation_config.static_forward_context.values()
     made: list[_Decision] = [vars(each)[_DECISION] for each in built if _DECISION in vars(each)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from ... import features
+from ... import features, vllm_config
 from ...hosts import vllm
 from ...hosts.vllm import names
 from ...own_kernels import Shape
@@ -21,11 +21,16 @@ FLAGS = Flags("--use-replayssm", "--no-use-replayssm", "--replayssm-buffer-len",
 
 
 @dataclass(frozen=True, kw_only=True)
-class Engine(EngineFacts):
-    """With what only the policies in this package read."""
+class Start:
+    """What attention and the experts go by, which also serve models without GDN layers."""
 
     config: Any
     is_running: bool  # else this is `status MODEL`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine(EngineFacts, Start):
+    pass
 
 
 def _prefill_backends(config: Any) -> dict[str, Any]:
@@ -49,16 +54,10 @@ def of_layer(layer: Any, config: Any) -> LayerFacts:
 
 
 def of_unbuilt_layer(config: Any) -> LayerFacts:
-    text, cache, home = (
-        config.model_config.hf_text_config,
-        config.cache_config,
-        host.module("layer"),
-    )
+    text, home = config.model_config.hf_text_config, host.module("layer")
     ranks, dtype = config.parallel_config.tensor_parallel_size, config.model_config.dtype
     heads = text.linear_num_key_heads // ranks, text.linear_num_value_heads // ranks
-    _, state_dtype = home.MambaStateDtypeCalculator.gated_delta_net_state_dtype(
-        dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
-    )
+    state_dtype = vllm_config.state_dtype(config)
     scales_beta = bool(getattr(text, "linear_allow_neg_eigval", False))
     return LayerFacts(
         shape=Shape(*heads, text.linear_key_head_dim, text.linear_value_head_dim, state_dtype),

@@ -1,13 +1,14 @@
-"""The start-up block's facts in `/metrics`. Each worker keeps a file, which a scrape reads."""
+"""The start-up block's facts in `/metrics`. Workers append them to a file, which a scrape reads.
 
-import atexit
+The file lies in the first process's memory, so that nothing can clean it away or leave it behind.
+"""
+
 import contextlib
 import functools
 import importlib
 import json
 import os
-import shutil
-import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -20,27 +21,48 @@ from ...verdicts import Verdict
 from .. import patching
 from ..fallback import attempt
 from ..patching import Function
+from ..states import STATES
 from . import host
 
-FOLDER = "_GDN_DECODE_REPORTS"  # a variable, which all of a server's processes inherit
-_FORMAT = 1
+_FILE = "_GDN_DECODE_REPORTS"  # a variable, which all of a server's processes inherit
 
 
-def publish(verdicts: Mapping[str, Verdict], fallbacks: int) -> None:
-    if folder := os.environ.get(FOLDER):
-        features = [[name, verdict.state, verdict.why] for name, verdict in verdicts.items()]
-        report = {"format": _FORMAT, "features": features, "fallbacks": fallbacks}
-        with contextlib.suppress(OSError):  # a full disk must not fail a request
-            draft = Path(folder, f"{os.getpid()}.draft")
-            draft.write_text(json.dumps(report))
-            draft.replace(draft.with_suffix(".json"))
+def make_file() -> None:
+    if not _file():
+        descriptor = os.memfd_create(name := f"gdn-decode-{uuid.uuid4().hex}")
+        os.environ[_FILE] = f"/proc/{os.getpid()}/fd/{descriptor} {name}"
+
+
+def _file() -> Path | None:
+    """On another node, or once its owner has ended, that path may lead to any other file."""
+    path, _, name = os.environ.get(_FILE, "").partition(" ")
+    with contextlib.suppress(OSError):
+        return Path(path) if name and name in str(Path(path).readlink()) else None
+    return None
+
+
+def publish(verdicts: Mapping[str, Verdict]) -> None:
+    if file := _file():
+        asked_in_vain = {name for name, verdict in verdicts.items() if verdict.warns}
+        report = {
+            "worker": os.getpid(),
+            "features": [[name, found.state, found.reason] for name, found in verdicts.items()],
+            "fallbacks": len(STATES.fallbacks),
+            "lost": sorted(STATES.locked_out | STATES.fallbacks | asked_in_vain),
+        }
+        with contextlib.suppress(OSError), file.open("ab", buffering=0) as appended:
+            appended.write(f"{json.dumps(report)}\n".encode())
+
+
+def latest_reports() -> list[dict[str, Any]]:
+    """One for each worker."""
+    *whole_lines, _ = (file.read_bytes() if (file := _file()) else b"").split(b"\n")
+    return list({report["worker"]: report for report in map(json.loads, whole_lines)}.values())
 
 
 class _Collector:
     def collect(self) -> Iterator[Any]:
-        families = importlib.import_module("prometheus_client.core")
-        files = Path(folder).glob("*.json") if (folder := os.environ.get(FOLDER)) else ()
-        reports = [json.loads(file.read_bytes()) for file in files]
+        families, reports = importlib.import_module("prometheus_client.core"), latest_reports()
         labels = ["version", "feature", "state", "reason"]
         info = families.GaugeMetricFamily("gdn_decode_info", "What gdn-decode runs.", labels=labels)
         for feature in sorted({tuple(f) for report in reports for f in report["features"]}):
@@ -51,6 +73,11 @@ class _Collector:
             "Parts of gdn-decode that failed or left calls to vLLM, summed over the workers.",
             value=sum(report["fallbacks"] for report in reports),
         )
+        yield families.GaugeMetricFamily(
+            "gdn_decode_lost_features",
+            "Features that do not match this vLLM, have failed, or were asked for in vain.",
+            value=len({name for report in reports for name in report["lost"]}),
+        )
 
 
 @functools.cache  # vLLM asks for the same registry again
@@ -58,14 +85,8 @@ def _register(registry: Any) -> None:
     registry.register(_Collector())
 
 
-def _make_folder() -> None:
-    if FOLDER not in os.environ:
-        os.environ[FOLDER] = folder = tempfile.mkdtemp(prefix="gdn-decode-")
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-
-
 def _read_flags(stock: Function, owner: type, args: Any) -> Any:
-    attempt(METRICS, _make_folder)
+    attempt(METRICS, make_file)
     return stock(owner, args)
 
 

@@ -1,10 +1,11 @@
 """Each feature's verdict: for the block that a worker logs after its warm-up, and for `status`."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from ... import verdicts
-from ...features import FEATURES
+from ...features import FEATURES, Feature
 from ...own_kernels import Gpu, kernels
 from ...verdicts import Verdict
 from .. import function_named
@@ -12,12 +13,17 @@ from ..states import STATES
 from . import facts, host, metrics
 
 
+def decided(features: Sequence[Feature], start: facts.Start, gpu: Gpu | None) -> dict[str, Verdict]:
+    return {
+        feature.name: STATES.overruled(feature, verdict)
+        for feature in features
+        if feature.decide and (verdict := function_named(feature.decide)(start, gpu))
+    }
+
+
 def verdicts_for(engine: facts.Engine, gpu: Gpu | None) -> dict[str, Verdict]:
     """Raises ValueError if the server would refuse to start."""
-    found = {}
-    for feature in FEATURES:
-        if feature.decide and (verdict := function_named(feature.decide)(engine, gpu)):
-            found[feature.name] = STATES.overruled(feature, verdict)
+    found = decided(FEATURES, engine, gpu)
     # A feature without a line of its own gets one when it lets us down.
     others = (STATES.fallbacks & STATES.withdrawn.keys()) - found.keys()
     return found | {name: Verdict("off", STATES.withdrawn[name]) for name in sorted(others)}
@@ -36,5 +42,5 @@ def log_block(worker: Any) -> None:
         for line, verdict in zip(verdicts.lines(found), found.values(), strict=True):
             level = logging.WARNING if verdict.warns else logging.INFO
             STATES.log.log(level, "gdn-decode | %s", line)
-    STATES.on_change = lambda: metrics.publish(verdicts_for(engine, gpu), len(STATES.fallbacks))
+    STATES.on_change = lambda: metrics.publish(verdicts_for(engine, gpu))
     STATES.on_change()

@@ -127,9 +127,8 @@ def _prompts(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     if gpu.interpreted:
         return always(Schedule(128, 64, 4, 1))
     if gpu.backend == "cuda" and shape.cache_dtype.itemsize < 4:
-        return always(
-            Schedule(64, 16 if padded(shape.D) > 128 else 64, 4, 2, dependent_launch=True)
-        )
+        keys, warps = (16, 8) if padded(shape.D) > 128 else (64, 4)  # 4 warps would spill
+        return always(Schedule(64, keys, warps, 2, dependent_launch=True))
     return always(Schedule(16, 16, 4, 1, dependent_launch=True))
 
 

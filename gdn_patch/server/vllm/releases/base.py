@@ -17,10 +17,6 @@ class Binding:
         """The tensors of a `Page`. `home` is the layer's module."""
         return layer.kv_cache
 
-    def cache_specs(self, group: Any) -> Sequence[Any]:
-        """Of a cache group's layers."""
-        return list(group.kv_cache_specs.values())
-
     def empty_rings(self, layer: Any, slots: Tensor) -> None:
         """After the lean step has taken prompts, in a layer that vLLM knows to have rings."""
         if layer._plans_replayssm_decode and not layer.use_replayssm_trackers:

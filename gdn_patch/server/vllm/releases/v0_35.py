@@ -32,9 +32,6 @@ def _copy_rings_too(stock: Function, spec: Any, layer: Any, by_type: Any) -> Any
 
 
 class Binding(base.Binding):
-    def cache_specs(self, group: Any) -> Sequence[Any]:
-        return group.distinct_specs
-
     def empty_rings(self, layer: Any, slots: Tensor) -> None:
         if layer._plans_replayssm_decode:
             layer._replayssm_ring_start.index_fill_(0, slots.long(), 0)

@@ -190,5 +190,6 @@ def verify_tokens(
     tensors = mixed_qkv, a, b, A_log, dt_bias, state, d_cache, k_cache, g_cache, out
     rows = indices, cu_seqlens, ring_start, ring_count
     options: tuple = float(scale), float(norm_eps), gate, given, window, first_slot, half_reads
-    launcher(_Call(*tensors, *rows, *norm, *options, use_qk_l2norm_in_kernel))
+    options += (use_qk_l2norm_in_kernel,)
+    launcher(_Call(*tensors, *rows, *norm, *options))
     return out

@@ -1,4 +1,4 @@
-"""`check`, `bench` and `tune`, past their flags. They need torch, and no Typer."""
+"""The commands that run in the server's Python, past their flags. They need no Typer."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from typing import Any
 from . import display
 from .errors import PatchError
 from .hosts import host_named
+from .install import locate
 from .measure import machine, ops
 
 
@@ -23,8 +24,8 @@ def _require_layers(layers: Mapping[Any, Sequence[Any]]) -> None:
     if not any(layers.values()):
         raise PatchError(
             "There is no layer for this kernel. For attention, name a model whose config has "
-            "num_attention_heads, num_key_value_heads and a head_dim of at most 256. For moe, name "
-            "one with num_experts, in bf16, fp16 or FP8 with block scales."
+            "num_attention_heads, num_key_value_heads and a head_dim of at most 256, and no 4-bit "
+            "cache. For moe, name one with experts, in bf16, fp16 or FP8 with block scales."
         )
 
 
@@ -53,6 +54,8 @@ def _bench(
         from .measure.peers import installed_stock
 
         chosen = Choice(server := host_named(host), **choice)
+        if chosen.warning:
+            display.warn(chosen.warning)
         operations = ops.records(kernels)
         layers = {operation: operation.benchmark_layers(chosen) for operation in operations}
         layers = {operation: found for operation, found in layers.items() if found}
@@ -91,6 +94,8 @@ def _tune(host: str, kernels: list[str], choice: dict[str, Any], as_json: bool) 
         from .tune import search, store
 
         chosen = Choice(server := host_named(host), **choice)
+        if chosen.warning:
+            display.warn(chosen.warning)
         layers = {operation: operation.chosen_layers(chosen) for operation in ops.records(kernels)}
         _require_layers(layers)
         _require_gpu("tune")
@@ -117,7 +122,37 @@ def _tune(host: str, kernels: list[str], choice: dict[str, Any], as_json: bool) 
     return 0
 
 
-_COMMANDS: dict[str, Callable[..., int]] = {"check": _check, "bench": _bench, "tune": _tune}
+def _compare(
+    load: dict[str, Any], stock_flags: str, together: bool, as_json: bool, **options: Any
+) -> int:
+    (environment := locate.probe(host_named("vllm"))).require_host()
+    from .compare import command, rounds  # with packages that vLLM brings
+
+    with display.waiting("Reading the prompts"):
+        loads = command.LoadOptions(**load).loads()
+    with display.steps(rounds.count_steps(loads, options["repeats"])) as tell:
+        report = command.compare(
+            environment,
+            loads=loads,
+            stock_flags={"stock": stock_flags},
+            groups=[["stock", "patched"]] if together else [["stock"], ["patched"]],
+            tell=tell,
+            warn=display.warn,
+            **options,
+        )
+    if as_json:
+        print(json.dumps(report))
+    else:
+        display.compared(report)
+    return 0
+
+
+_COMMANDS: dict[str, Callable[..., int]] = {
+    "check": _check,
+    "bench": _bench,
+    "tune": _tune,
+    "compare": _compare,
+}
 
 
 def run(command: str, options: dict[str, Any]) -> int:
