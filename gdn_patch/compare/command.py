@@ -86,7 +86,8 @@ def fitted(loads: Sequence[Load], servers: Sequence[Server]) -> list[Load]:
 
 def require_ours(server: Server) -> None:
     said = server.our_lines()
-    if any(" replaced: " in line for line in said) != (server.name == "patched"):
+    is_patched = any(" replaced: " in line or line.endswith(" runs with:") for line in said)
+    if is_patched != (server.name == "patched"):
         raise server.failure(
             f"did not start as {'patched' if server.name == 'patched' else 'stock'}, so there is "
             f"nothing to compare. {' '.join(said) or 'It logged no line of ours.'} See `status`"

@@ -76,7 +76,8 @@ class Server:
         places = [place for place, line in enumerate(lines) if " ERROR " in line]
         source = places and lines[places[0]].partition(" ERROR ")[0]  # names the process
         first = [lines[place] for place in places if lines[place].startswith(source or "")]
-        shown = [line[:400] for line in (first or lines)[-_SHOWN_LINES:]]
+        last = lines[-3:] if self.process.poll() is None else lines  # a live one's say little
+        shown = [line[:400] for line in (first or last)[-_SHOWN_LINES:]]
         said = f"The {self.name} server {self.secrets.hide(what)}. Its log is kept as {copy.name}:"
         return PatchError("\n".join([said, *shown]))
 
