@@ -46,7 +46,8 @@ def revert(environment: Environment, only_site: Path | None = None) -> list[str]
         changes.make_all(planned)
     others = environment.other_patched_hosts("revert")
     if planned:
-        report.append(f"{installed} is stock." if installed else f"{host.title} has no patch left.")
+        left = f"Nothing of gdn-decode is left for {host.title}."
+        report.append(f"{installed} is stock." if installed else left)
     elif installed:
         report = [f"Nothing to revert: {installed} at {installed.package} is not patched."]
     else:

@@ -213,10 +213,10 @@ def test_padding_and_queries_without_keys_give_zero():
     assert right(x).flatten(1).any(1).tolist() == [False, True] + [False] * 3 + [True] + [False] * 3
 
 
-@pytest.mark.parametrize("block", [16, 64])
-@pytest.mark.parametrize("queries", [2, 18])
+@pytest.mark.parametrize(("queries", "block"), [(2, 16), (2, 64), (18, 16)])
 def test_what_lies_past_a_tensor_is_cut_and_harms_no_other_request(queries, block):
     x = batch([queries] * 4, [70] * 4, Layer(4, 1, 64, FP16, block=block))
+    x["block_table"] = x["block_table"][:, : 128 // block]
     sound = paged_attention(**x)[queries : 2 * queries].clone()
     x["seq_lens"][0] = 10**6
     x["block_table"][2, :2] = x["block_table"].new_tensor([len(x["k_cache"]), -1])

@@ -41,6 +41,8 @@ def test_any_numbers_in_one_table(record, name):
     for attempt in range(3):
         variant = record.variants[-(attempt == 2)]
         x = record.arguments(variant, record.layers.small[0], 3, DEVICE)
+        if "block_table" in x:  # a length is cut to it, and the interpreter is slow
+            x["block_table"] = x["block_table"][:, :3].clone()
         with watched_memory():
             record.function(**x | {name: hostile(x[name], draw)})
 

@@ -46,9 +46,8 @@ def test_format_1_opens_however_it_was_saved(path, encoding):
 
 def test_an_entry_holds_only_for_its_gpu_shape_and_host(path):
     store.save(table(RTX.name, SIZES, tokens=always(True)))
-    assert VARIANTS["tokens"].schedules(SHAPE, RTX) == always(SLOW) and PLAIN.origin(
-        SHAPE, RTX
-    ) == str(path)
+    assert VARIANTS["tokens"].schedules(SHAPE, RTX) == always(SLOW)
+    assert PLAIN.origin(SHAPE, RTX) == f"your table: {path}"
     assert VARIANTS["tokens"].ours_runs(SHAPE, RTX, "sglang") == always(False)
     for shape, gpu in [
         (SHAPE._replace(HV=16), RTX),

@@ -100,6 +100,8 @@ class Inputs:
     def experts(self, count: int, inner: int, gate_up: str = "halves") -> Experts:
         C = self.layer.C
         w13, w13_scale = self._matrices(count, 2 * inner, C)
+        if w13_scale is not None and inner % BLOCK and w13_scale.shape[1] % 2 == 0:  # ambiguous
+            w13_scale = w13_scale.repeat_interleave(BLOCK, 1)[:, : 2 * inner]
         w2, w2_scale = self._matrices(count, C, inner)
         experts = Experts(w13, w2, w13_scale, w2_scale, gate_up=gate_up)
         if not self.layer.like_gpt_oss:
