@@ -164,6 +164,17 @@ def test_fp16_inputs_leave_an_fp32_state_its_range(size):
     assert_prefill_is_right(x | {"out": x["out"].float()})
 
 
+def test_large_fp16_values_after_a_checkpoint_build_a_state_past_their_range():
+    x = with_checkpoints(inputs(replace(Layer(1, 2), dtype=FP16), [140]), [3])
+    x["conv_weight"].copy_(torch.tensor([0, 0, 0, 1]))
+    x["mixed_qkv"][:, 128:256] = 4 * torch.eye(128)[0]  # one key, and then one that is near it
+    x["mixed_qkv"][1::2, 129] = 0.5
+    x["mixed_qkv"][70::2, -128:] = 6e4  # the last head must tell the two apart
+    x["dt_bias"].fill_(-8), x["b"].fill_(4)
+    assert_prefill_is_right(x | {"out": x["out"].float()})
+    assert x["state"].abs().max() > torch.finfo(FP16).max
+
+
 PLACES = {"q": ("mixed_qkv", 0), "k": ("mixed_qkv", 128), "v": ("mixed_qkv", 256), "a": ("a", 0)}
 
 

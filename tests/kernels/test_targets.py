@@ -25,8 +25,7 @@ pytestmark = pytest.mark.xdist_group("compiler")
 def compiler():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, "-m", "support.compile_for"]
-    environ = environ_without_interpreter() | {"TRITON_DISABLE_LINE_INFO": "1"}  # it is quicker
-    with subprocess.Popen(command, env=environ, **pipes) as process:
+    with subprocess.Popen(command, env=environ_without_interpreter(), **pipes) as process:
         yield process
 
 
@@ -54,6 +53,7 @@ def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
         allowed = next(spills, 0) if target == "cuda 90" else 0
         allowed = 48 if kernel["name"].startswith(PREFILL) else allowed
         assert kernel["kind"] == "odd" or kernel["spilled"] <= allowed, kernel
+        assert kernel["kind"] == "odd" or not kernel["serialised"], kernel
         # While the previous kernel runs: no writes ever, and no reads without the promise.
         assert not kernel["acts_early"], kernel
         may_read = kernel["promised"] or kernel["name"].startswith(READS_EARLY)

@@ -15,15 +15,26 @@ from gdn_patch.measure.compile_ahead import compile_variant, pretend_to_have
 from support.records import RECORDS
 
 
+def dump(kernel, option):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin.name]
+        return subprocess.check_output(command, text=True)
+
+
 @functools.cache
 def spilled_bytes(kernel):
     if "amdgcn" in kernel.asm:
         return 4 * int(re.search(r"vgpr_spill_count:\s+(\d+)", kernel.asm["amdgcn"])[1])
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+    return int(re.search(r"STACK:(\d+)", dump(kernel, "--dump-resource-usage"))[1])
+
+
+@functools.cache
+def is_serialised(kernel):
+    """Where ptxas gives up on overlapping the products, it waits after each instruction."""
+    asked = kernel.asm.get("ptx", "").count("wgmma.wait_group")
+    return asked > 0 and dump(kernel, "--dump-sass").count("WARPGROUP.DEPBAR") > 2 * asked
 
 
 def facts(kernel, launch):
@@ -35,6 +46,7 @@ def facts(kernel, launch):
         "name": f"{kernel.name} {launch.schedule}",
         "built_for": re.search(r"\.(amdgcn_)?target .*", code)[0],
         "spilled": 0 if "maxnreg" in options else spilled_bytes(kernel),
+        "serialised": is_serialised(kernel),
         "shared": kernel.metadata.shared,
         "wide_loads": bool(re.search(r"ld\.global\S*\.v4|cp\.async\.cg|load_dwordx4", code)),
         "waits": bool(wait) == ("launch_pdl" in options),
@@ -46,6 +58,8 @@ def facts(kernel, launch):
 def compile_all(backend, arch, *kinds):
     gpu = Gpu(backend, int(arch) if arch.isdigit() else arch, 64 if backend == "hip" else 32)
     pretend_to_have(gpu)
+    # Line numbers take time, but users have them, and on sm_90 they can change the code.
+    triton.knobs.compilation.disable_line_info = arch != "90"
     for record, kind in itertools.product(RECORDS, kinds):
         layers = [record.layers.odd] if kind == "odd" else record.layers.real
         for variant in record.variants:

@@ -72,7 +72,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         raise UnsupportedError(f"`mixed_qkv`: expected at most {MOST_TOKENS} rows, got {T}")
     layout.check_out(call.out, {"T": T, "HV": HV, "V": V}, state.device)
     width = check_conv(call.conv_state, call.conv_weight, call.conv_bias, state, D)
-    scratch = scratch_for(shape.H, HV, K, V, qkv.itemsize)
+    scratch = scratch_for(shape.H, HV, K, V, qkv.dtype)
     _check_workspace(call.workspace, qkv, T * scratch.row)
     ladder = schedules.PREFILL.schedules(shape, gpu)
     known = dict(
@@ -201,5 +201,5 @@ def new_workspace(mixed_qkv: Tensor, state: Tensor) -> Tensor:
     size = 0  # shapes that make no sense pass here, so that the checks can name the fault
     if mixed_qkv.ndim == 2 and state.ndim == 4 and state.shape[3]:
         (T, D), (_, HV, V, K) = mixed_qkv.shape, state.shape
-        size = T * scratch_for(max(D - HV * V, 0) // (2 * K), HV, K, V, mixed_qkv.itemsize).row
+        size = T * scratch_for(max(D - HV * V, 0) // (2 * K), HV, K, V, mixed_qkv.dtype).row
     return mixed_qkv.new_empty(size)

@@ -4,10 +4,14 @@ A sequence is cut at its checkpoint, and each of the two parts into chunks of CH
 scratch has a row for each token, in the inputs' dtype, with heads padded to powers of two:
 
     q [H, K] | k [H, K] | v [HV, V] | inverse [HV, CHUNK] | scores [HV, CHUNK] | fp32 [HV, 2]
+
+In fp16, a chunk's first row ends with each head's largest value, [HV]: of v, and in a sequence's
+first chunk also of the state.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -29,14 +33,16 @@ class Scratch(NamedTuple):
     scores: int
     decays: int
     row: int
+    peaks: int
 
 
-def scratch_for(H: int, HV: int, K: int, V: int, itemsize: int) -> Scratch:
+def scratch_for(H: int, HV: int, K: int, V: int, dtype: torch.dtype) -> Scratch:
     K, V = padded(K), padded(V)
     inverse = 2 * H * K + HV * V
     scores, decays = inverse + HV * CHUNK.value, inverse + 2 * HV * CHUNK.value
-    row = decays + (HV * 8 // itemsize + 63) // 64 * 64
-    return Scratch(K, V, H * K, 2 * H * K, inverse, scores, decays, row)
+    floats, peaks = HV * 8 // dtype.itemsize, HV if dtype == torch.float16 else 0
+    row = decays + (floats + peaks + 63) // 64 * 64
+    return Scratch(K, V, H * K, 2 * H * K, inverse, scores, decays, row, decays + floats)
 
 
 def most_chunks(tokens: int, sequences: int) -> int:

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..delta_rule.recurrence import is_live, is_set
 from .chunks import CHUNK, find_chunk, rounded
+from .fp16 import largest_of, peak_at
 
 TABLES = (
     *("cu_seqlens_ptr", "checkpoint_offsets_ptr", "starts_stride", "offsets_stride"),
@@ -35,6 +36,7 @@ def _silu(x: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=[*TABLES, *SLOTS])
 def gdn_decode_prefill_conv_kernel(
     mixed_qkv_ptr: tl.tensor,
+    state_ptr: tl.tensor,
     conv_state_ptr: tl.tensor,
     conv_weight_ptr: tl.tensor,
     conv_bias_ptr: tl.tensor | None,
@@ -55,6 +57,7 @@ def gdn_decode_prefill_conv_kernel(
     initial_stride: tl.int64,
     first_slot: tl.int64,
     slots: tl.int64,
+    state_stride: tl.int64,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
@@ -76,6 +79,7 @@ def gdn_decode_prefill_conv_kernel(
     PADDED_V: tl.constexpr = SCRATCH[1]
     LANES: tl.constexpr = PADDED_K if PADDED_K > PADDED_V else PADDED_V
     HEADS: tl.constexpr = 2 * H + HV
+    IS_FP16: tl.constexpr = workspace_ptr.dtype.element_ty == tl.float16
     head = tl.program_id(0) % HEADS
     is_value = head >= 2 * H
     lanes = tl.arange(0, LANES)[None, :]
@@ -128,6 +132,7 @@ def gdn_decode_prefill_conv_kernel(
         row_ptr = workspace_ptr + first.to(tl.int64) * SCRATCH[7] + place
         row_ptr += runs * SCRATCH[7] + lanes
         gain = tl.where(head < H, scale, 1.0)
+        peaks = tl.zeros([CHUNK // RUN, 1], tl.float32)
         for i in tl.static_range(RUN):
             window += (inputs[WIDTH - 1 + i].to(tl.float32),)
             x = bias
@@ -136,5 +141,17 @@ def gdn_decode_prefill_conv_kernel(
             x = _silu(x)
             if not is_value:
                 x *= tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) + 1e-6) * gain
+            elif IS_FP16:
+                peaks = tl.maximum(peaks, tl.max(tl.abs(x), axis=1, keep_dims=True))
             x = rounded(x, workspace_ptr.dtype.element_ty)
             tl.store(row_ptr + i * SCRATCH[7], x, kept & (runs + i < rows))
+        if IS_FP16 and is_value:
+            peak, head = tl.max(peaks), head - 2 * H
+            if first == start:
+                slot = tl.load(indices_ptr + sequence * indices_stride).to(tl.int64)
+                resumes = is_set(has_initial_state_ptr + sequence * initial_stride)
+                if resumes & is_live(slot, first_slot, slots):
+                    head_ptr = state_ptr + slot * state_stride + head * V * K
+                    peak = tl.maximum(peak, largest_of(head_ptr, V * K))
+            peak = tl.minimum(peak, 2.0**15)  # so that it fits
+            tl.store(peak_at(workspace_ptr, first, head, SCRATCH), peak)

@@ -4,21 +4,9 @@ import triton
 import triton.language as tl
 
 from ..delta_rule.recurrence import is_live, is_set, locate
-from ..rings.entries import power_of_2
 from .chunks import CHUNK, product, rounded, span_of
 from .conv import SLOTS, TABLES
-
-
-@triton.jit
-def _row_scales(state: tl.tensor, seen: tl.tensor) -> tl.tuple:
-    """Powers of two that bring each row's largest value to 16-32, and back.
-
-    A row of S depends linearly on itself and its values, so fp16 operands get fp32's range. A delta
-    sums 64 products with unit keys of up to 256, and so stays below 32 * 16 * 64.
-    """
-    largest = tl.maximum(tl.max(tl.abs(state), 1), tl.max(tl.abs(seen), 1))[:, None]
-    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23 & 0xFF) - 131, -126)
-    return power_of_2(-exponent), power_of_2(exponent)
+from .fp16 import needs_scaling, row_scales
 
 
 @triton.jit
@@ -33,6 +21,7 @@ def _advance(
     RATIO: tl.constexpr,
     V: tl.constexpr,
     SCRATCH: tl.constexpr,
+    SCALED: tl.constexpr,
 ) -> tl.tensor:
     """One chunk. Tokens lie along the columns, so each product's left side stays in registers."""
     K: tl.constexpr = SCRATCH[0]
@@ -56,19 +45,19 @@ def _advance(
     decay = tl.load(decays_ptr + (tl.minimum(count, CHUNK) - 1) * FLOATS)
 
     # A product of its own spares v the way through registers.
-    if dtype == tl.float16:
+    if SCALED:
         seen = product(tl.trans(v), tl.trans(inverse))
-        cut, restore = _row_scales(state, seen)
+        cut, restore = row_scales(state, seen)
         state, seen = state * cut, seen * cut
     narrow = rounded(state, dtype)
     recalled = rounded(product(narrow, tl.trans(k)) * -from_start[None, :], dtype)
     out = product(narrow, tl.trans(q)) * from_start[None, :]
-    if dtype != tl.float16:  # later, where it holds no registers for long
+    if not SCALED:  # later, where it holds no registers for long
         seen = product(tl.trans(v), tl.trans(inverse))
     delta = product(recalled, tl.trans(inverse), seen)
     out = product(rounded(delta, dtype), tl.trans(scores), out)
     state = product(rounded(delta * to_end[None, :], dtype), k, state * decay)
-    if dtype == tl.float16:
+    if SCALED:
         state, out = state * restore, out * restore
     out = rounded(tl.trans(out), out_ptr.dtype.element_ty)
     tl.store(out_ptr + token[:, None] * out_stride + rows[None, :], out, real & (rows[None, :] < V))
@@ -150,6 +139,7 @@ def gdn_decode_prefill_scan_kernel(
     at the end it stores them, and its share of the conv's history.
     """
     PARTS: tl.constexpr = (V + ROWS - 1) // ROWS
+    IS_FP16: tl.constexpr = workspace_ptr.dtype.element_ty == tl.float16
     place, head, first_row = locate(HV, V, ROWS)
     sequence = sequences - 1 - place  # hosts put the longest last
     rows, columns = first_row + tl.arange(0, ROWS), tl.arange(0, SCRATCH[0])[None, :]
@@ -164,27 +154,33 @@ def gdn_decode_prefill_scan_kernel(
     if is_live(slot, first_slot, slots) & (end > start):
         tile_ptr = state_ptr + (head * V + rows[:, None]) * K + columns
         inside = (rows[:, None] < V) & (columns < K)
-        state = tl.load(tile_ptr + slot * state_stride, inside & resumes, other=0.0)
-        state = state.to(tl.float32)
-        for part in range((cut == start).to(tl.int32), 2):
-            stop = tl.where(part == 0, cut, end)
-            for first in tl.range(tl.where(part == 0, start, cut), stop, CHUNK, num_stages=STAGES):
-                row = tl.cast(first, tl.int64)
-                state = _advance(
-                    *(state, workspace_ptr + row * SCRATCH[7], out_ptr + row * out_stride),
-                    *(out_stride, stop - first, head, rows, HV // H, V, SCRATCH),
-                )
-            target = tl.where(part == 0, checkpoint, slot)
-            if is_live(target, first_slot, slots) & ((part == 1) | (target != slot)):
-                stored = rounded(state, state_ptr.dtype.element_ty)
-                tl.store(tile_ptr + target * state_stride, stored, inside)
-                channels = tl.program_id(0) % (HV * PARTS) * CHANNELS + tl.arange(0, CHANNELS)
-                _store_history(
-                    conv_state_ptr + target * history_stride,
-                    conv_state_ptr + slot * history_stride,
-                    *(resumes, mixed_qkv_ptr + start * qkv_stride, qkv_stride, stop - start),
-                    *(channels, channels < 2 * H * K + HV * V, HISTORY, WIDTH),
-                )
+        scales = IS_FP16 and needs_scaling(workspace_ptr, (start, cut, end), head, K, SCRATCH)
+        # Two copies of the walk, so that the usual one pays nothing for the other's registers.
+        for SCALED in tl.static_range(1 + IS_FP16):
+            if not IS_FP16 or scales == SCALED:
+                state = tl.load(tile_ptr + slot * state_stride, inside & resumes, other=0.0)
+                state = state.to(tl.float32)
+                for part in range((cut == start).to(tl.int32), 2):
+                    stop, begin = tl.where(part == 0, cut, end), tl.where(part == 0, start, cut)
+                    for first in tl.range(begin, stop, CHUNK, num_stages=STAGES):
+                        row = tl.cast(first, tl.int64)
+                        state = _advance(
+                            *(state, workspace_ptr + row * SCRATCH[7], out_ptr + row * out_stride),
+                            *(out_stride, stop - first, head, rows, HV // H, V, SCRATCH, SCALED),
+                        )
+                    target = tl.where(part == 0, checkpoint, slot)
+                    if is_live(target, first_slot, slots) & ((part == 1) | (target != slot)):
+                        stored = rounded(state, state_ptr.dtype.element_ty)
+                        tl.store(tile_ptr + target * state_stride, stored, inside)
+                        share = tl.program_id(0) % (HV * PARTS)
+                        channels = share * CHANNELS + tl.arange(0, CHANNELS)
+                        _store_history(
+                            conv_state_ptr + target * history_stride,
+                            conv_state_ptr + slot * history_stride,
+                            *(resumes, mixed_qkv_ptr + start * qkv_stride, qkv_stride),
+                            *(stop - start, channels, channels < 2 * H * K + HV * V),
+                            *(HISTORY, WIDTH),
+                        )
     else:
         for token in range(start, end):
             tl.store(out_ptr + token * out_stride + rows, 0.0, rows < V)
