@@ -28,6 +28,8 @@ _OTHER_FORMATS = re.compile(
 _OTHER_STARTS = re.compile(rb"%YAML|---\s*\n|<\?xml|<!DOCTYPE|- (prompt|messages):|prompts:\s*\n")
 _JSON_LINES = re.compile(rb'\{\s*".*\}\s*(\n|$)')
 _JSON = re.compile(rb'\{\s*"|\[\s*[{"]')
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,'\s]\d{3}){1,2}")
+_DECIMAL_COMMA = re.compile(r"-?\d,\d+")
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _TITLE_ROWS = 20  # that may stand above a header
@@ -101,10 +103,16 @@ def _header(line: str) -> tuple[str, list[str]] | None:
 
 
 def _cell(name: str, text: str) -> Any:
-    """Numbers and lists are written as in JSON. A spreadsheet writes TRUE."""
-    if name not in (*PROMPT_COLUMNS[3:], "system", "user", "cache_salt"):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    """Numbers and lists are written as in JSON. A spreadsheet writes TRUE, 0,7 and 1.200."""
+    if name in (*PROMPT_COLUMNS[3:], "system", "user", "cache_salt"):
+        return text
+    plain = text.strip()
+    if name.endswith("_tokens") and _THOUSANDS.fullmatch(plain):
+        return int(re.sub(r"\D", "", plain))
+    if _DECIMAL_COMMA.fullmatch(plain) or plain.lower() in ("true", "false"):
+        plain = plain.replace(",", ".").lower()
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(plain)
     return text
 
 
@@ -113,7 +121,7 @@ def _table(lines: Iterator[str], path: Path) -> Iterator[Entry]:
     above, header = next((found for found in headers if found[1]), (0, None))
     if not header:
         raise PatchError(f"{path} has no column of prompts. Add a header that names one `prompt`.")
-    mark, names = header
+    mark, names = header[0], [name.replace(" ", "_") for name in header[1]]
     csv.field_size_limit(LARGEST_ENTRY)
     rows, first = csv.reader(lines, delimiter=mark, strict=True), above + 1
     try:

@@ -3,6 +3,7 @@
 import heapq
 import json
 import random
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,6 +73,13 @@ def _prompt(name: str, value: Any, system: Any) -> Body | None:
     return _chat(system, value) if is_chat else {"prompt": value}
 
 
+def _length(value: Any) -> int:
+    """Also as "12" or 12.0."""
+    if not (found := re.fullmatch(r"([1-9]\d{0,8})(\.0)?", str(value))):
+        raise _SkippedError("whose answer's length is no whole number above 0")
+    return int(found[1])
+
+
 def _request(entry: Any) -> Body | None:
     """With all its other fields. None if it is of no kind that we know."""
     if isinstance(entry, dict) and isinstance(entry.get("body"), dict):  # of a batch
@@ -87,10 +95,8 @@ def _request(entry: Any) -> Body | None:
     if name in _TALKS and len(given[name]) > 1:
         prompt["all after a talk's first question"] = True  # no server knows it, so it is named
     fields = {n: v for n, v in given.items() if v not in (None, "") and n not in (name, "system")}
-    lengths = [fields.pop(name) for name in _LENGTHS if name in fields]
-    if lengths and not (type(lengths[0]) in (int, float) and 1 <= lengths[0] < 2**31):
-        raise _SkippedError("whose answer's length is no positive number")
-    return fields | prompt | ({"max_tokens": int(lengths[0])} if lengths else {})
+    lengths = [_length(fields.pop(name)) for name in _LENGTHS if name in fields]
+    return fields | prompt | ({"max_tokens": lengths[0]} if lengths else {})
 
 
 @dataclass

@@ -159,3 +159,13 @@ print(found.total, pathlib.Path("/proc/self/status").read_text().split("VmHWM:")
         reader.stdin.writelines([b"[", *[entry, b","] * 10_000, entry, b"]"])
         total, kilobytes = map(int, reader.communicate()[0].split())
     assert total == 10_001 and kilobytes < 300_000
+
+
+@pytest.mark.parametrize("length", ["1200", "1.200", "1,200", "1 200", "1200.0"])
+def test_numbers_as_a_spreadsheet_writes_them(tmp_path, length):
+    (path := tmp_path / "a.csv").write_text(f"Prompt;Top P;Max Tokens\nHi;0,125;{length}\nHo;1;1.5")
+    found = Sample.read(path)
+    assert [json.loads(text) for _, text in found.kept] == [
+        {"prompt": "Hi", "top_p": 0.125, "max_tokens": 1200}
+    ]
+    assert [skips.first for skips in found.skipped.values()] == [["line 3"]]
