@@ -73,10 +73,11 @@ def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env, t
 
 @pytest.mark.parametrize("version", ["0.35.0", "0.36.0"])
 def test_the_contracts_hold_in_each_release(real, version):
-    """Its own sources stand in front of the installed ones, whose dependencies serve both."""
+    """Another release's sources stand in front of the installed one, whose dependencies serve."""
     folder, options = ROOT / "tests/contract", ("-o", "addopts=", "-p", "no:cacheprovider")
     command = real.python, "-m", "pytest", "-q", *options, "--confcutdir", folder, folder
-    run(*command, cwd=ROOT, PYTHONPATH=str(fetch("vllm", version)), **NO_GPU)
+    sources = {} if version == "0.36.0" else {"PYTHONPATH": str(fetch("vllm", version))}
+    run(*command, cwd=ROOT, **sources, **NO_GPU)
 
 
 def test_the_documented_dockerfile_line_works_without_a_gpu(real):

@@ -53,7 +53,7 @@ def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
         allowed = next(spills, 0) if target == "cuda 90" else 0
         allowed = 48 if kernel["name"].startswith(PREFILL) else allowed
         assert kernel["kind"] == "odd" or kernel["spilled"] <= allowed, kernel
-        assert kernel["kind"] == "odd" or not kernel["serialised"], kernel
+        assert not kernel["serialised"], kernel
         # While the previous kernel runs: no writes ever, and no reads without the promise.
         assert not kernel["acts_early"], kernel
         may_read = kernel["promised"] or kernel["name"].startswith(READS_EARLY)

@@ -37,7 +37,7 @@ def is_serialised(kernel):
     return asked > 0 and dump(kernel, "--dump-sass").count("WARPGROUP.DEPBAR") > 2 * asked
 
 
-def facts(kernel, launch):
+def facts(kernel, launch, is_real):
     code = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
     options = launch.schedule.compiler_options
     before_wait, wait, _ = code.partition("griddepcontrol.wait")
@@ -46,7 +46,7 @@ def facts(kernel, launch):
         "name": f"{kernel.name} {launch.schedule}",
         "built_for": re.search(r"\.(amdgcn_)?target .*", code)[0],
         "spilled": 0 if "maxnreg" in options else spilled_bytes(kernel),
-        "serialised": is_serialised(kernel),
+        "serialised": is_real and is_serialised(kernel),
         "shared": kernel.metadata.shared,
         "wide_loads": bool(re.search(r"ld\.global\S*\.v4|cp\.async\.cg|load_dwordx4", code)),
         "waits": bool(wait) == ("launch_pdl" in options),
@@ -68,7 +68,7 @@ def compile_all(backend, arch, *kinds):
                 promised = record.arguments(variant, layer, 1, "cpu").get("prefetch_state", False)
                 about = {"variant": variant.name, "layer": str(layer), "kind": kind}
                 for launch, kernel in compile_variant(record, variant, layer, gpu):
-                    yield facts(kernel, launch) | about | {"promised": promised}
+                    yield facts(kernel, launch, kind != "odd") | about | {"promised": promised}
 
 
 if __name__ == "__main__":

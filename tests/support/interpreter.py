@@ -10,7 +10,37 @@ import triton
 from triton.runtime import interpreter
 
 
+def _describe_each_type_once():
+    """Every value builds its type and shape anew, which takes longer than its arithmetic."""
+    language, blocks, tensors, dtypes = triton.language, {}, {}, {}
+    new_block, new_tensor = language.block_type.__init__, language.tensor.__init__
+    numpy_dtype = interpreter._get_np_dtype
+
+    def block(self, element, shape):
+        if (key := (element.name, *map(int, shape))) not in blocks:
+            new_block(self, element, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, handle, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def dtype(type):
+        if type.name not in dtypes:
+            dtypes[type.name] = numpy_dtype(type)
+        return dtypes[type.name]
+
+    language.block_type.__init__, language.tensor.__init__ = block, tensor
+    interpreter._get_np_dtype = dtype
+
+
 def skip_idle_work():
+    if triton.knobs.runtime.interpret:  # the compiler shares those classes
+        _describe_each_type_once()
+
     # Outside debug mode it checks each integer operation for overflow, and drops the answer.
     options = interpreter.interpreter_builder.options
     interpreter.interpreter_builder.options = replace(options, sanitize_overflow=options.debug)
