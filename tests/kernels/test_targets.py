@@ -33,11 +33,12 @@ def compiler():
     ("target", "kinds"),
     [
         *[("cuda 90", "first"), ("cuda 90", "odd")],  # CI runs the second on Triton 3.6
-        pytest.param("cuda 90", "last", marks=pytest.mark.gpu),  # too slow for CI
+        pytest.param("cuda 90", "last", marks=pytest.mark.gpu),  # these two are too slow for CI
+        pytest.param("hip gfx942", "odd", marks=pytest.mark.gpu),
         ("cuda 121", "real"),
         # To save time, each of these pairs shares the layers.
         *[("cuda 80", "last"), ("cuda 100", "first")],
-        *[("hip gfx942", "last odd"), ("hip gfx950", "first")],  # and the last one
+        *[("hip gfx942", "last"), ("hip gfx950", "first")],
     ],
 )
 def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):

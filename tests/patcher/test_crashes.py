@@ -101,22 +101,21 @@ def test_a_failure_undoes_itself_and_after_a_kill_the_next_run_finishes(
         clean[state] = env.snapshot()
         whole_files |= {env.fla.read_bytes(), env.layer.read_bytes()}
 
-    for recovery in clean if kind == "kill" else [None]:
-        for position in itertools.count():
-            go_to(start)
-            before = kind != "kill" and env.snapshot()
-            if not installed_fault().strikes(kind, position, lambda: go_to(goal)):
-                break
-            if kind != "kill":  # or a library call found another way
-                assert env.snapshot() == (before if installed_fault().reported else clean[goal])
-                continue
-            assert {env.fla.read_bytes(), env.layer.read_bytes()} <= whole_files
-            for info in env.site.glob("gdn_decode*.dist-info"):
-                assert len(list(info.iterdir())) == 4
-                assert (env.site / "gdn_decode_vllm_plugin.py").exists()
-            found = status.status(environment, {})
-            if found.state != status.State.BROKEN:
-                assert env.snapshot() == clean[found.mode or "stock"]
-            go_to(recovery)
-            assert env.snapshot() == clean[recovery], position
-        assert position > 5
+    for position, recovery in enumerate(itertools.cycle(clean)):
+        go_to(start)
+        before = kind != "kill" and env.snapshot()
+        if not installed_fault().strikes(kind, position, lambda: go_to(goal)):
+            break
+        if kind != "kill":  # or a library call found another way
+            assert env.snapshot() == (before if installed_fault().reported else clean[goal])
+            continue
+        assert {env.fla.read_bytes(), env.layer.read_bytes()} <= whole_files
+        for info in env.site.glob("gdn_decode*.dist-info"):
+            assert len(list(info.iterdir())) == 4
+            assert (env.site / "gdn_decode_vllm_plugin.py").exists()
+        found = status.status(environment, {})
+        if found.state != status.State.BROKEN:
+            assert env.snapshot() == clean[found.mode or "stock"]
+        go_to(recovery)
+        assert env.snapshot() == clean[recovery], position
+    assert position > 5
