@@ -147,7 +147,7 @@ def gdn_decode_prefill_conv_kernel(
             tl.store(row_ptr + i * SCRATCH[7], x, kept & (runs + i < rows))
         if IS_FP16 and is_value:
             peak, head = tl.max(peaks), head - 2 * H
-            if first == start:
+            if first == start:  # not beside the history, where it would take more registers
                 slot = tl.load(indices_ptr + sequence * indices_stride).to(tl.int64)
                 resumes = is_set(has_initial_state_ptr + sequence * initial_stride)
                 if resumes & is_live(slot, first_slot, slots):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..rings.entries import power_of_2
+from ..rings.entries import excess, power_of_2
 from .chunks import CHUNK
 
 _CHUNKS_AT_ONCE, _VALUES_AT_ONCE = tl.constexpr(128), tl.constexpr(4096)
@@ -57,5 +57,5 @@ def row_scales(state: tl.tensor, seen: tl.tensor) -> tl.tuple:
     of up to 256, and so stays below 32 * 16 * 64.
     """
     largest = tl.maximum(tl.max(tl.abs(state), 1), tl.max(tl.abs(seen), 1))[:, None]
-    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23 & 0xFF) - 131, -126)
+    exponent = excess(largest, 4)
     return power_of_2(-exponent), power_of_2(exponent)

@@ -77,9 +77,9 @@ def scaled_weights(decays: tl.tuple, count: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def excess(magnitude: tl.tensor) -> tl.tensor:
-    """The power of two by which a sum of magnitudes exceeds 128."""
-    return tl.maximum((magnitude.to(tl.int32, bitcast=True) >> 23 & 0xFF) - 134, -126)
+def excess(magnitude: tl.tensor, POWER: tl.constexpr = 7) -> tl.tensor:
+    """The power of two by which a magnitude exceeds 2^POWER. The default suits a ring's sums."""
+    return tl.maximum((magnitude.to(tl.int32, bitcast=True) >> 23 & 0xFF) - (127 + POWER), -126)
 
 
 @triton.jit
