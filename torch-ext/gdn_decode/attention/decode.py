@@ -76,7 +76,7 @@ def gdn_decode_attention_decode_kernel(
     head = tl.program_id(0) % H
     batch = cu_seqlens_q_ptr, starts_stride, seq_lens_ptr, lengths_stride, B, T, most_keys
     rules = window, most_queries, promised_queries, MOST_PIECES
-    row, item, parts, divided_before, divided = work.assign(
+    row, sizes, item, parts, divided_before, divided = work.assign(
         tl.program_id(0) // H, batch, rules, programs, H, (ROWS, GROUP), SCAN, ONE_SCAN
     )
     # Only requests that overlap, in a `cu_seqlens_q` that does not ascend, can overfill scratch.
@@ -86,7 +86,7 @@ def gdn_decode_attention_decode_kernel(
     if (row >= B) | overfull:
         return
 
-    first_token, queries, length = work.sizes_of(row, batch)
+    first_token, queries, length = sizes
     tiles = tl.cdiv(queries * GROUP, ROWS)
     part = tl.where(parts > 1, work.quotient(item, tiles), 0)
     tile = item - part * tiles  # tiles run side by side, so that they share keys in L2

@@ -7,6 +7,8 @@ For each of a program's rows (one query in one head) it keeps `top`, the largest
 import triton
 import triton.language as tl
 
+from ..bounds import is_below
+
 FLOOR = tl.constexpr(-1e30)  # stands for minus infinity in `top`, where that would give NaN
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -101,10 +103,10 @@ def load_tile(
     if N % KEYS == 0:
         first = tl.cast(start, tl.uint32)
         blocks, places = tl.load(table_ptr + first // N * CACHE[1]), first % N
-        live = (keys >= low) & (keys < tl.where((blocks >= 0) & (blocks < pool_size), high, 0))
+        live = is_below(keys - low, tl.where((blocks >= 0) & (blocks < pool_size), high - low, 0))
     else:
         unsigned = keys.to(tl.uint32)  # which divide faster
-        wanted = (keys >= low) & (keys < high)
+        wanted = is_below(keys - low, high - low)
         blocks = tl.load(table_ptr + unsigned // N * CACHE[1], wanted, other=-1)
         live, blocks = (blocks >= 0) & (blocks < pool_size), blocks[:, None]
         places = ((unsigned % N).to(tl.int32) - tl.arange(0, KEYS))[:, None]
@@ -118,7 +120,7 @@ def load_tile(
 def masked(scores: tl.tensor, start: tl.tensor, places: tl.tensor, window: tl.tensor) -> tl.tensor:
     """Each row sees `window` keys, up to its own place."""
     behind = places[:, None] - (start + tl.arange(0, scores.shape[1]))[None, :]
-    return tl.where((behind >= 0) & (behind < window), scores, -float("inf"))
+    return tl.where(is_below(behind, window), scores, -float("inf"))
 
 
 @triton.jit

@@ -48,10 +48,10 @@ def sizes_of(rows: tl.tensor, batch: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _demand(rows: tl.tensor, batch: tl.tuple, rules: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+def _demand(sizes: tl.tuple, rules: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
     """Each request's tiles under a KV head, its keys, and whether scratch has lines for it."""
     window, most_queries, promised_queries, _ = rules
-    _, queries, length = sizes_of(rows, batch)
+    _, queries, length = sizes
     tiles = tl.where(queries <= most_queries, tl.cdiv(queries * TILE[1], TILE[0]), 0)
     keys = tl.minimum(length, window + queries - 1).to(tl.float32)
     return tiles, keys, queries <= promised_queries
@@ -78,13 +78,13 @@ def assign(
 ) -> tl.tuple:
     """Share the batch's keys out among about `programs` programs. `item` counts those of a KV head.
 
-    Returns the item's request (at least B if there is none), its place among that request's
-    items, the request's parts, and the divided tiles before it and in all.
+    Returns the item's request (at least B if there is none), that request's sizes, the item's
+    place in it, its parts, and the divided tiles before it and in all.
     """
     end, lanes = SCAN if ONE_SCAN else batch[4], tl.arange(0, SCAN)
     work = tl.zeros([SCAN], tl.float32)
     for first in range(0, end, SCAN):
-        tiles, keys, fits = _demand(first + lanes, batch, rules, TILE)
+        tiles, keys, fits = _demand(sizes_of(first + lanes, batch), rules, TILE)
         work += tiles * keys
     total = tl.sum(work) * (H * 1.001)  # the margin keeps rounding from breaking a bound
     limits = total / SLOTS, total / programs
@@ -92,7 +92,7 @@ def assign(
 
     early, divided = tl.zeros([SCAN], tl.int32), tl.zeros([SCAN], tl.int32)
     for first in range(0, end, SCAN):
-        tiles, keys, fits = _demand(first + lanes, batch, rules, TILE)
+        tiles, keys, fits = _demand(sizes_of(first + lanes, batch), rules, TILE)
         parts = _parts(keys, fits, limits, rules)
         early += tl.where(keys > long, tiles * parts, 0)
         divided += tl.where(parts > 1, tiles, 0)
@@ -102,12 +102,14 @@ def assign(
 
     row, divided_before = 0, 0
     for first in range(0, end, SCAN):
-        tiles, keys, fits = _demand(first + lanes, batch, rules, TILE)
+        tiles, keys, fits = _demand(sizes_of(first + lanes, batch), rules, TILE)
         parts = _parts(keys, fits, limits, rules)
         items = tl.where((keys > long).to(tl.int32) == is_early.to(tl.int32), tiles * parts, 0)
         passed = tl.cumsum(items, 0) <= tl.where(row == first, item, -1)
         row += tl.sum(passed.to(tl.int32))
         item -= tl.sum(tl.where(passed, items, 0))
         divided_before += tl.sum(tl.where(passed & (parts > 1), tiles, 0))
-    _, own_keys, own_fits = _demand(row, batch, rules, TILE)
-    return row, item, _parts(own_keys, own_fits, limits, rules), divided_before, tl.sum(divided)
+    sizes = sizes_of(row, batch)
+    _, own_keys, own_fits = _demand(sizes, rules, TILE)
+    own_parts = _parts(own_keys, own_fits, limits, rules)
+    return row, sizes, item, own_parts, divided_before, tl.sum(divided)
