@@ -170,6 +170,7 @@ def test_large_fp16_values_after_a_checkpoint_build_a_state_past_their_range():
     x["mixed_qkv"][:, 128:256] = 4 * torch.eye(128)[0]  # one key, and then one that is near it
     x["mixed_qkv"][1::2, 129] = 0.5
     x["mixed_qkv"][70::2, -128:] = 6e4  # the last head must tell the two apart
+    x["mixed_qkv"][:, :128] = 4 * torch.eye(128)[1]  # q reads where they differ, so nothing cancels
     x["dt_bias"].fill_(-8), x["b"].fill_(4)
     assert_prefill_is_right(x | {"out": x["out"].float()})
     assert x["state"].abs().max() > torch.finfo(FP16).max
