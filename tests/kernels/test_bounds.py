@@ -62,9 +62,12 @@ def attention_batch(queries, lengths):
     )
 
 
-@pytest.mark.parametrize("tokens", [1, 9])
-def test_requests_that_overlap_stay_inside_the_scratch(tokens):
-    x = attention_batch([tokens, 0, 0, 0, 0], [200] * 5)
+@pytest.mark.parametrize(
+    ("tokens", "lengths"),
+    [(1, [200] * 5), (9, [200] * 5), (1, [16] * 300 + [800])],  # that last one gets no program
+)
+def test_requests_that_overlap_stay_inside_the_scratch(tokens, lengths):
+    x = attention_batch([tokens] + [0] * (len(lengths) - 1), lengths)
     x["cu_seqlens_q"][2::2] = 0
     before = x["k_cache"].clone()
     with watched_memory():

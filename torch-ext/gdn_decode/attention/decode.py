@@ -76,13 +76,15 @@ def gdn_decode_attention_decode_kernel(
     head = tl.program_id(0) % H
     batch = cu_seqlens_q_ptr, starts_stride, seq_lens_ptr, lengths_stride, B, T, most_keys
     rules = window, most_queries, promised_queries, MOST_PIECES
-    row, sizes, item, parts, divided_before, divided = work.assign(
+    row, sizes, item, parts, divided_before, divided, early_items = work.assign(
         tl.program_id(0) // H, batch, rules, programs, H, (ROWS, GROUP), SCAN, ONE_SCAN
     )
-    # Only requests that overlap, in a `cu_seqlens_q` that does not ascend, can overfill scratch.
+    # Requests that overlap, in a `cu_seqlens_q` that does not ascend, may need more scratch or more
+    # programs than there are. Then nothing is merged, since scratch would hold stale lines.
     overfull = divided > T * ((GROUP + ROWS - 1) // ROWS)
     if tl.program_id(0) == 0:
-        tl.store(work.as_integers(workspace_ptr), tl.where(overfull, 0, divided * H * slot_lines))
+        is_stale = overfull | (early_items * H > tl.num_programs(0))
+        tl.store(work.as_integers(workspace_ptr), tl.where(is_stale, 0, divided * H * slot_lines))
     if (row >= B) | overfull:
         return
 

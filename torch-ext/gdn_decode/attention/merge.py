@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..bounds import is_below, within
+from ..bounds import within
 from ..overlap import await_previous_kernel
 from . import softmax, work
 
@@ -48,9 +48,7 @@ def gdn_decode_attention_merge_kernel(
         pieces = tl.load(notes_ptr + work.PIECES)
         token, head = tl.load(notes_ptr + work.TOKEN), tl.load(notes_ptr + work.HEAD)
         top, total, sums = tl.load(line_ptr + work.SINK), 1.0, tl.zeros([WIDTH], tl.float32)
-        # Requests that overlap need more programs than the grid has, so a line may be stale.
-        is_inside = is_below(token, T) & is_below(head, H * GROUP)
-        pieces = tl.where((line < lines) & is_inside, tl.minimum(pieces, MOST_PIECES), 0)
+        pieces = tl.where(line < lines, pieces, 0)
         for left in range(pieces, 0, -AT_ONCE):
             cells = ()  # type: tuple
             for step in tl.static_range(AT_ONCE):  # first, so that all the loads are in flight

@@ -79,7 +79,8 @@ def assign(
     """Share the batch's keys out among about `programs` programs. `item` counts those of a KV head.
 
     Returns the item's request (at least B if there is none), that request's sizes, the item's
-    place in it, its parts, and the divided tiles before it and in all.
+    place in it, its parts, the divided tiles before it and in all, and a number of items that
+    holds all divided tiles.
     """
     end, lanes = SCAN if ONE_SCAN else batch[4], tl.arange(0, SCAN)
     work = tl.zeros([SCAN], tl.float32)
@@ -112,4 +113,4 @@ def assign(
     sizes = sizes_of(row, batch)
     _, own_keys, own_fits = _demand(sizes, rules, TILE)
     own_parts = _parts(own_keys, own_fits, limits, rules)
-    return row, sizes, item, own_parts, divided_before, tl.sum(divided)
+    return row, sizes, item, own_parts, divided_before, tl.sum(divided), early_items
