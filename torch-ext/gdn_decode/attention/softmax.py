@@ -100,14 +100,19 @@ def load_tile(
     N: tl.constexpr = CACHE[0]
     k_ptr, v_ptr, pool_size = pool
     keys = start + tl.arange(0, KEYS)
+    live = is_below(keys - low, high - low)
     if N % KEYS == 0:
         first = tl.cast(start, tl.uint32)
         blocks, places = tl.load(table_ptr + first // N * CACHE[1]), first % N
-        live = is_below(keys - low, tl.where((blocks >= 0) & (blocks < pool_size), high - low, 0))
+        exists = (blocks >= 0) & (blocks < pool_size)
+        # Two forms of one mask. On an H200, each costs up to 4% in the other's case.
+        if k_ptr.dtype.element_ty.is_fp8():
+            live = is_below(keys - low, tl.where(exists, high - low, 0))
+        else:
+            live &= exists
     else:
         unsigned = keys.to(tl.uint32)  # which divide faster
-        wanted = is_below(keys - low, high - low)
-        blocks = tl.load(table_ptr + unsigned // N * CACHE[1], wanted, other=-1)
+        blocks = tl.load(table_ptr + unsigned // N * CACHE[1], live, other=-1)
         live, blocks = (blocks >= 0) & (blocks < pool_size), blocks[:, None]
         places = ((unsigned % N).to(tl.int32) - tl.arange(0, KEYS))[:, None]
     blocks, places = blocks.to(tl.int64), places.to(tl.int64)
