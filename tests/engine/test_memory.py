@@ -20,7 +20,9 @@ STATE_BYTES = 32 * 128 * 128 * 4
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     heads = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_hidden_layers": 4}
-    model = make_model(tmp_path_factory.mktemp("model"), **heads)
+    # vLLM 0.36 sizes its cache by steps on unwritten memory, whose logits may be NaN. Unless the
+    # vocabulary fills a block of its sampler, that can then pick a token which does not exist.
+    model = make_model(tmp_path_factory.mktemp("model"), vocab_size=1024, **heads)
     job = engines.Job(model, DEFAULT_CACHE | BUSY, {}, ["many_short_prompts"])
     return engines.Reports({"default": job}, tmp_path_factory.mktemp("engines"))("default")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -73,6 +74,11 @@ class Job(NamedTuple):
         return {"log": done.stdout} | (json.loads(result.read_text()) if result.exists() else {})
 
 
+def _failure_in(log):
+    """A kernel's failed assertion stands far above the errors that follow from it."""
+    return "\n".join([*re.findall(r".*Assertion .* failed.*", log)[:1], log[-4000:]])
+
+
 class Reports:
     """Runs all the jobs at once."""
 
@@ -83,13 +89,13 @@ class Reports:
             self.found = dict(zip(jobs, found, strict=True))
 
     def __call__(self, name):
-        assert "scenarios" in self.found[name], self.found[name]["log"][-4000:]
+        assert "scenarios" in self.found[name], _failure_in(self.found[name]["log"])
         return self.found[name]
 
     def errors(self, name, scenario):
         """Each token's, in log-probability."""
         job, report = self.jobs[name], self(name)
-        assert scenario in report["scenarios"], report["log"][-4000:]
+        assert scenario in report["scenarios"], _failure_in(report["log"])
         requests = report["scenarios"][scenario]["requests"]
         if "speculative_config" in job.options:
             # vLLM prefills placeholder drafts into one-token prompts.

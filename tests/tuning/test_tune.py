@@ -19,6 +19,8 @@ from hypothesis import strategies as st
 from gdn_decode import tuning
 from gdn_decode.delta_rule.schedule import Schedule
 from gdn_decode.launch import gpu_of
+from gdn_decode.prefill.schedules import Schedule as PrefillSchedule
+from gdn_decode.rings.schedule import Schedule as RingSchedule
 from gdn_decode.schedule import Gpu, Variant
 from gdn_decode.tuning import VARIANTS
 from gdn_patch import display
@@ -265,14 +267,20 @@ if __name__ == "__main__":
     assert len(list(tmp_path.glob("*/gdn_decode_packed_kernel.cubin"))) == 1
 
 
+def bad_table(record, layer):
+    bad = Schedule(64, 1, 8, lanes=32), PrefillSchedule(16, 4, 1), RingSchedule(8, 16, 1)
+    by_type = {type(schedule): tuning.Entry(tuning.always(schedule), {}) for schedule in bad}
+    return {v.key(layer.shape, GPU): by_type[v.schedule_type] for v in record.variants}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [record.name for record in records.DELTA_RULE])
 def test_from_a_bad_table_it_comes_within_3_percent_of_the_defaults(path, name):
     layer, stock, room = Layer(hidden=2560), installed_stock(), timings.room()
     if not stock or not any(key.gpu == GPU.name for key in tuning.shipped()):
         pytest.skip("needs vLLM, and a GPU that has defaults")
-    store.save(table(GPU.name, (16, 32, 128, 128), Schedule(64, 1, 8, lanes=32)))
     (record,) = ops.records([name])
+    store.save(bad_table(record, layer))
     with search.searches({record: [layer]}, stock) as todo:
         rows = [row for work in todo for row in work().rows]
     assert max(row.before / row.after for row in rows) > 1.2
