@@ -109,7 +109,7 @@ def load_tile(
         if k_ptr.dtype.element_ty.is_fp8():
             live = is_below(keys - low, tl.where(exists, high - low, 0))
         else:
-            live &= exists
+            live &= tl.where(exists, True, False)  # the interpreter cannot broadcast a comparison
     else:
         unsigned = keys.to(tl.uint32)  # which divide faster
         blocks = tl.load(table_ptr + unsigned // N * CACHE[1], live, other=-1)
