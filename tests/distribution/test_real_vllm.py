@@ -18,10 +18,12 @@ pytestmark = [
     pytest.mark.skipif(sys.version_info < (3, 11), reason="vLLM needs Python 3.11"),
 ]
 
+INSTALLED = "0.36.0"
+
 
 def install_vllm(env, *more):
     uv = (sys.executable, "-m", "uv", "pip", "install")
-    run(*uv, "--python", env.python, "--link-mode=hardlink", "vllm==0.36.0", *more)
+    run(*uv, "--python", env.python, "--link-mode=hardlink", f"vllm=={INSTALLED}", *more)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,7 @@ def test_the_contracts_hold_in_each_release(real, version):
     """Another release's sources stand in front of the installed one, whose dependencies serve."""
     folder, options = ROOT / "tests/contract", ("-o", "addopts=", "-p", "no:cacheprovider")
     command = real.python, "-m", "pytest", "-q", *options, "--confcutdir", folder, folder
-    sources = {} if version == "0.36.0" else {"PYTHONPATH": str(fetch("vllm", version))}
+    sources = {} if version == INSTALLED else {"PYTHONPATH": str(fetch("vllm", version))}
     run(*command, cwd=ROOT, **sources, **NO_GPU)
 
 
@@ -87,7 +89,7 @@ def test_the_documented_dockerfile_line_works_without_a_gpu(real):
     path = f"{real.python.parent}:/usr/bin:/bin"
     command = line.replace("/gdn-decode", '"$SOURCE"')
     said = run("sh", "-c", command, SOURCE=str(ROOT), PATH=path, CUDA_VISIBLE_DEVICES="").output
-    assert f"Patched\nvLLM 0.36.0 at {real.package}" in said
+    assert f"Patched\nvLLM {INSTALLED} at {real.package}" in said
     real.cli("revert")
 
 

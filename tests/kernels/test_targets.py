@@ -30,7 +30,7 @@ def compiler():
 
 
 @pytest.mark.parametrize(
-    ("target", "kinds"),
+    ("target", "kind"),
     [
         *[("cuda 90", "first"), ("cuda 90", "odd")],  # CI runs the second on Triton 3.6
         pytest.param("cuda 90", "last", marks=pytest.mark.gpu),  # these two are too slow for CI
@@ -41,10 +41,10 @@ def compiler():
         *[("hip gfx942", "last"), ("hip gfx950", "first")],
     ],
 )
-def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
-    print(target, kinds, file=compiler.stdin, flush=True)
+def test_every_schedule_compiles_to_sound_code(compiler, target, kind):
+    print(target, kind, file=compiler.stdin, flush=True)
     kernels = json.loads(compiler.stdout.readline())
-    assert kinds == "odd" or {kernel["variant"] for kernel in kernels} == VARIANTS.keys()
+    assert kind == "odd" or {kernel["variant"] for kernel in kernels} == VARIANTS.keys()
     assert kernels and all(target.split()[1] in kernel["built_for"] for kernel in kernels)
     for kernel in kernels:
         assert kernel["waits"], kernel
@@ -53,7 +53,7 @@ def test_every_schedule_compiles_to_sound_code(compiler, target, kinds):
         spills = (n for name, n in WON_WITH_A_SPILL.items() if kernel["name"].startswith(name))
         allowed = next(spills, 0) if target == "cuda 90" else 0
         allowed = 48 if kernel["name"].startswith(PREFILL) else allowed
-        assert kernel["kind"] == "odd" or kernel["spilled"] <= allowed, kernel
+        assert kind == "odd" or kernel["spilled"] <= allowed, kernel
         assert not kernel["serialised"], kernel
         # While the previous kernel runs: no writes ever, and no reads without the promise.
         assert not kernel["acts_early"], kernel

@@ -1,7 +1,6 @@
 """Compiles all schedules for absent GPUs. Answers each line of stdin with one of JSON."""
 
 import functools
-import itertools
 import json
 import re
 import subprocess
@@ -55,18 +54,18 @@ def facts(kernel, launch, is_real):
     }
 
 
-def compile_all(backend, arch, *kinds):
+def compile_all(backend, arch, kind):
     gpu = Gpu(backend, int(arch) if arch.isdigit() else arch, 64 if backend == "hip" else 32)
     pretend_to_have(gpu)
     # Line numbers take time, but users have them, and on sm_90 they can change the code.
     triton.knobs.compilation.disable_line_info = arch != "90"
-    for record, kind in itertools.product(RECORDS, kinds):
+    for record in RECORDS:
         layers = [record.layers.odd] if kind == "odd" else record.layers.real
         for variant in record.variants:
             fitting = [layer for layer in layers if variant in record.variants_for(layer)]
             for layer in {"first": fitting[:1], "last": fitting[-1:]}.get(kind, fitting):
                 promised = record.arguments(variant, layer, 1, "cpu").get("prefetch_state", False)
-                about = {"variant": variant.name, "layer": str(layer), "kind": kind}
+                about = {"variant": variant.name, "layer": str(layer)}
                 for launch, kernel in compile_variant(record, variant, layer, gpu):
                     yield facts(kernel, launch, kind != "odd") | about | {"promised": promised}
 
