@@ -24,8 +24,8 @@ from rich.table import Table
 HERE = Path(__file__).absolute().parent
 sys.path.append(str(HERE.parent))  # it needs no install
 
-from gdn_patch import settings  # noqa: E402
-from gdn_patch.compare import process, setups  # noqa: E402
+from gdn_patch import process, settings  # noqa: E402
+from gdn_patch.install import lending  # noqa: E402
 
 # name -> (patched, --use-replayssm, half reads)
 ENGINES = {
@@ -60,7 +60,7 @@ def run_engine(job: dict[str, Any], name: str) -> dict[str, Any]:
     if replay:
         job = job | {"llm": job["llm"] | {"use_replayssm": True}}
     # The workers import engine_run by name.
-    environ = setups.switched(os.environ, patched=patched, first_on_path=HERE)
+    environ = lending.switched(os.environ, patched=patched, first_on_path=HERE)
     environ[settings.HALF_READS] = str(int(half_reads))
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result.json")

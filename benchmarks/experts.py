@@ -13,10 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from gdn_patch import settings
-from gdn_patch.compare import process, setups
+from gdn_patch import process, settings
 from gdn_patch.hosts.vllm import VLLM
-from gdn_patch.install import locate
+from gdn_patch.install import lending, locate
 
 HERE = Path(__file__).absolute().parent
 
@@ -25,7 +24,7 @@ def profiles(job: dict[str, Any], environ: dict[str, str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result.json")
         command = [sys.executable, str(HERE / "engine_run.py"), json.dumps(job), str(result)]
-        environ = setups.switched(environ, patched=True, first_on_path=HERE)
+        environ = lending.switched(environ, patched=True, first_on_path=HERE)
         with process.running(command, environ, sys.stderr) as engine:
             engine.wait()
         if not result.exists():
@@ -41,7 +40,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
     parser.add_argument("--llm", type=json.loads, default={}, help="more LLM() arguments, as JSON")
     job = vars(parser.parse_args()) | {"steps": 0}
-    with setups.with_us(locate.this_process(VLLM), os.environ) as environ:
+    with lending.with_us(locate.this_process(VLLM), os.environ) as environ:
         environs = {"off": environ | {settings.MOE: "0"}, "on": environ}
         print(json.dumps({name: profiles(job, environs[name]) for name in environs}))
 

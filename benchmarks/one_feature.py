@@ -15,7 +15,7 @@ from gdn_patch.compare import command, rounds, setups
 from gdn_patch.compare.server import servers_for
 from gdn_patch.compare.setups import Setup
 from gdn_patch.hosts.vllm import VLLM
-from gdn_patch.install import locate
+from gdn_patch.install import lending, locate
 
 SWITCHES = [name.removesuffix("=0|1") for name in settings.EFFECTS if name.endswith("=0|1")]
 
@@ -37,7 +37,7 @@ def main() -> None:
     names = "users", "prompt_tokens", "output_tokens", "seconds"
     loads = command.LoadOptions(**{name: getattr(given, name) for name in names}).loads()
     with (
-        setups.with_us(locate.this_process(VLLM), os.environ) as environ,
+        lending.with_us(locate.this_process(VLLM), os.environ) as environ,
         display.steps(rounds.count_steps(loads, given.repeats)) as tell,
     ):
         both = [Setup("off", flags, environ | {given.variable: "0"}), Setup("on", flags, environ)]

@@ -31,7 +31,7 @@ from gdn_patch.compare import setups
 from gdn_patch.compare.client import Client, connected, samples, total, wait_until_up
 from gdn_patch.compare.server import Server, servers_for
 from gdn_patch.hosts.vllm import VLLM
-from gdn_patch.install import locate
+from gdn_patch.install import lending, locate
 from scripts import revisions
 
 ROUNDS, USERS, ABORTED, BURST = 10, 64, 0.1, 800
@@ -171,7 +171,7 @@ def main() -> None:
     about: dict[str, Any] = {"format": 1, "commit": arguments.commit or revisions.head()}
     about |= {"gpu": torch.cuda.get_device_name(), "host": str(environment.require_host())}
     torch.cuda.mem_get_info()  # takes this process's share before vLLM measures what is free
-    with setups.with_us(environment, os.environ) as environ:
+    with lending.with_us(environment, os.environ) as environ:
         setup = setups.Setup("patched", flags, environ)
         (server,) = servers_for(sys.executable, arguments.model, [setup])
         with server.started():

@@ -275,6 +275,21 @@ def compare(
     _in_servers_python("compare", "vllm", python, load=load, **server, **more)
 
 
+@app.command()
+def qualify(
+    model: Annotated[
+        str | None, typer.Argument(help="As for `vllm serve`. Without one, a small random one.")
+    ] = None,
+    flags: FlagsArgument = None,
+    as_json: JsonOption = False,
+    python: PythonOption = None,
+) -> None:
+    """Test your vLLM as stock and as patched. A pass turns all features on in unreviewed code."""
+    if model and model.startswith("-"):  # the first of the flags after --
+        flags, model = [model, *(flags or [])], None
+    _in_servers_python("qualify", "vllm", python, model=model, flags=flags or [], as_json=as_json)
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"gdn-decode {__version__}")

@@ -36,6 +36,8 @@ _FIGURES = {
     "gap_p99_ms": "99% of gaps, ms",
 }
 
+_VERDICTS = {"differs": "red", "failed": "red", "untested": "yellow", "unused": "dim"}
+
 _HEADLINES = {
     State.PATCHED: ("Patched", "green"),
     State.STOCK: ("Not patched", ""),
@@ -253,3 +255,26 @@ def compared(report: dict[str, Any]) -> None:
         if any(hits := [load[name].get("prefix_hits") for name in report["logs"]]):
             table.add_row("prefix hits", *(f"{x['median']:.0%}" if x else "-" for x in hits))
         _out.print(table)
+
+
+def qualified(report: dict[str, Any]) -> None:
+    say(f"{report['host']}, {report['model'] or 'a small random model'}")
+    for engine in report["engines"]:
+        say(f"\nWith {shlex.join(engine['flags']) or 'default flags'}", "bold")
+        table = _table(("scenario", "", "in log-probability"), ())
+        for name, found in engine["scenarios"].items():
+            style = _VERDICTS.get(found["state"])
+            table.add_row(name.replace("_", " "), found["state"], found["why"], style=style)
+        _out.print(table)
+        table = _table(("feature", ""), ())
+        for name, verdict in engine["features"].items():
+            table.add_row(name, verdict, style=_VERDICTS.get(verdict))
+        _out.print(table)
+        for note in engine["notes"]:
+            say(note, "yellow")
+    say(f"\nStored in {report['stored']}. It takes effect when the server next starts.")
+    if report["passed"]:
+        say("Passed, for this install, this GPU and these flags.", "bold green")
+    else:
+        say("Not passed. On unreviewed code, what failed now stays off.", "bold red")
+        say("On a release that we have reviewed, start with GDN_DECODE_DISABLE=1, and report it.")

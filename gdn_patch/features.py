@@ -4,16 +4,26 @@
 do, from the package `server`. What a feature relies on in each release is in `hosts`.
 """
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from . import settings
 
 
+class Tier(enum.Enum):
+    """What lets a feature into code that we have not reviewed: docs/new-releases.md."""
+
+    SETTING = enum.auto()  # nothing but its seams: it changes public settings, or reports
+    CHECKED = enum.auto()  # a comparison in the server: it leaves the cache as stock would
+    REVIEWED = enum.auto()  # `qualify`: it rests on what the host's other code does not do
+
+
 @dataclass(frozen=True, eq=False)
 class Feature:
     name: str
     gives: str  # what a user would miss
+    tier: Tier
     # By role: the function that gets that module of the host once it has run. Each runs once.
     install: Mapping[str, str] = field(default_factory=dict)
     decide: str | None = None  # gives its line in the start-up block and in `status MODEL`
@@ -28,22 +38,36 @@ _CPU, _REPORTS = "lighter CPU load", "reports"
 _LAYER = {"layer": "vllm.layer:install"}
 _WARM_UP = {"worker": "vllm.startup:install_in_worker"}
 _MODEL_STATE = {"runner": "vllm.startup:install_in_runner"}
+_QUALIFIED = {"arguments": "vllm.qualified:install"}
 
 PACKED_DECODE = Feature(
     "packed decode",
     _DECODING,
+    Tier.CHECKED,
     {"fla": "packed:install"},
     "core.decoding:decide_packed",
     forcible=True,
 )
-FUSED_STEP = Feature("fused step", _DECODING, _LAYER, "core.decoding:decide_fused", forcible=True)
-FUSED_NORM = Feature("fused norm", _DECODING)
+FUSED_STEP = Feature(
+    "fused step",
+    _DECODING,
+    Tier.CHECKED,
+    _LAYER | _WARM_UP,
+    "core.decoding:decide_fused",
+    forcible=True,
+)
+FUSED_NORM = Feature("fused norm", _DECODING, Tier.CHECKED)
 MIXED_BATCHES = Feature(
-    "speculative and mixed batches", _DECODING, {"layer": "vllm.tokens:install"}, forcible=True
+    "speculative and mixed batches",
+    _DECODING,
+    Tier.CHECKED,
+    {"layer": "vllm.tokens:install"},
+    forcible=True,
 )
 LEAN_STEP = Feature(
     "lean step",
     _PROMPTS,
+    Tier.CHECKED,
     _LAYER | _WARM_UP,
     "core.prompts:decide",
     requires=MIXED_BATCHES,  # it stands in for that kernel too
@@ -52,13 +76,15 @@ LEAN_STEP = Feature(
 LATE_TABLES = Feature(
     "late tables",
     _PROMPTS,
-    {"layer": "vllm.engine.prefill_tables:install"},
+    Tier.REVIEWED,
+    _QUALIFIED | {"layer": "vllm.engine.prefill_tables:install"},
     requires=LEAN_STEP,
     switch=settings.LEAN_STEP,
 )
 LARGER_GRAPHS = Feature(
     "larger graphs",
     _PROMPTS,
+    Tier.SETTING,
     {
         "model defaults": "vllm.engine.graph_sizes:install_in_config",
         "worker": "vllm.engine.graph_sizes:install_in_worker",
@@ -69,41 +95,59 @@ LARGER_GRAPHS = Feature(
 QUIET_ALLOCATION = Feature(
     "quiet allocation",
     _CPU,
-    {"scheduler": "vllm.engine.allocation:install"},
+    Tier.REVIEWED,
+    _QUALIFIED | {"scheduler": "vllm.engine.allocation:install"},
     switch=settings.LEAN_STEP,
 )
 MERGED_STREAMS = Feature(
     "merged streams",
     _CPU,
+    Tier.SETTING,
     {"frontend": "vllm.engine.output_batching:install"},
     switch=settings.LEAN_STEP,
 )
-REPEATED_STEPS = Feature("repeated steps", _CPU, _MODEL_STATE, switch=settings.LEAN_STEP)
-DEFERRED_WRITES = Feature("deferred writes", _BUSY, _LAYER | _MODEL_STATE, "core.deferring:decide")
+REPEATED_STEPS = Feature(
+    "repeated steps", _CPU, Tier.REVIEWED, _QUALIFIED | _MODEL_STATE, switch=settings.LEAN_STEP
+)
+DEFERRED_WRITES = Feature(
+    "deferred writes",
+    _BUSY,
+    Tier.REVIEWED,
+    _QUALIFIED | _LAYER | _MODEL_STATE,
+    "core.deferring:decide",
+)
 HALF_READS = Feature(
-    "half reads", _BUSY, decide="core.deferring:decide_half_reads", requires=DEFERRED_WRITES
+    "half reads",
+    _BUSY,
+    Tier.REVIEWED,
+    decide="core.deferring:decide_half_reads",
+    requires=DEFERRED_WRITES,
 )
 SPECULATION = Feature(
     "speculation with replay",
     "faster speculation",
+    Tier.REVIEWED,
     {"layer": "vllm.deferring:lift_limit_on_drafts", "scheduler": "vllm.engine.sessions:install"},
     requires=DEFERRED_WRITES,
 )
 NEXT_REPLAY = Feature(
     "replay in Qwen3-Next",
     _BUSY,
+    Tier.REVIEWED,
     {"model defaults": "vllm.qwen3_next:install"},
     requires=DEFERRED_WRITES,
 )
 BY_DEFAULT = Feature(
     "deferred writes by default",
     _BUSY,
+    Tier.REVIEWED,
     {"arguments": "vllm.replay_flag:install"},
     requires=DEFERRED_WRITES,
 )
 ATTENTION = Feature(
     "paged attention",
     "faster attention",
+    Tier.CHECKED,
     {
         **_LAYER,
         **_WARM_UP,
@@ -116,14 +160,16 @@ ATTENTION = Feature(
 EXPERTS = Feature(
     "experts",
     "faster experts",
+    Tier.CHECKED,
     _LAYER | {"moe runner": "vllm.experts:install"},
     "vllm.experts:decide",
     switch=settings.MOE,
 )
-REPORT = Feature("start-up block", _REPORTS, _LAYER | _WARM_UP)
+REPORT = Feature("start-up block", _REPORTS, Tier.SETTING, _LAYER | _WARM_UP)
 METRICS = Feature(
     "metrics",
     _REPORTS,
+    Tier.SETTING,
     {
         "arguments": "vllm.metrics:install_in_arguments",
         "frontend": "vllm.metrics:install_in_frontend",

@@ -147,11 +147,27 @@ def _compare(
     return 0
 
 
+def _qualify(model: str | None, flags: list[str], as_json: bool) -> int:
+    (environment := locate.probe(host_named("vllm"))).require_host()
+    with contextlib.redirect_stdout(sys.stderr):
+        _require_gpu("qualify")
+        from .qualify import command
+
+        with display.steps(command.most_steps(model, flags)) as tell:
+            report = command.qualify(environment, model, flags, tell)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        display.qualified(report)
+    return 0 if report["passed"] else 1
+
+
 _COMMANDS: dict[str, Callable[..., int]] = {
     "check": _check,
     "bench": _bench,
     "tune": _tune,
     "compare": _compare,
+    "qualify": _qualify,
 }
 
 

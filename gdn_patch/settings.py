@@ -11,7 +11,10 @@ LEAN_STEP = "GDN_DECODE_LEAN_STEP"
 MOE = "GDN_DECODE_MOE"
 STRICT = "GDN_DECODE_STRICT"
 TUNING = "GDN_DECODE_TUNING"  # read by gdn_decode.tuning
-SWITCHES = (ATTENTION, DEFERRED_WRITES, DISABLE, HALF_READS, LEAN_STEP, MOE, STRICT)
+UNREVIEWED = "GDN_DECODE_UNREVIEWED"
+SWITCHES = (ATTENTION, DEFERRED_WRITES, DISABLE, HALF_READS, LEAN_STEP, MOE, STRICT, UNREVIEWED)
+# Only `qualify` sets it, for its own engines: 1 tries the reviewed tier, and 0 leaves it out.
+QUALIFYING = "_GDN_DECODE_QUALIFYING"
 
 YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _PREFIX = "GDN_DECODE_"
@@ -26,6 +29,7 @@ EFFECTS = {
     f"{MOE}=0|1": "turns the experts off, or on up to 16 tokens for any model and GPU",
     f"{TUNING}=FILE": "names the tuning table",
     f"{STRICT}=1": "makes a server, `apply` and `status` fail where they would warn",
+    f"{UNREVIEWED}=0": "patches only code that we have reviewed",
 }
 
 

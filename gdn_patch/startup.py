@@ -12,6 +12,7 @@ from typing import Any
 
 from . import KERNELS_PACKAGE, __version__, settings
 from .errors import PatchError
+from .features import Tier
 from .hosts import HOSTS, host_named
 from .install import file_mode, guard, locate, private
 from .install.compatibility import Compatibility, check_compatibility
@@ -30,9 +31,18 @@ class Patch:
             _, unusable = tuning.load()
             warnings = [*compatibility.warnings, *settings.ignored(os.environ), unusable]
             refuse_if_strict(os.environ, list(filter(None, warnings)))
-        STATES.host, STATES.row = self.host, compatibility.row
+        STATES.host, STATES.row, accepted = self.host, compatibility.row, compatibility.accepted
         STATES.heading = f"gdn-decode {__version__} in {compatibility.installed} ({how})"
-        STATES.running, STATES.refused = set(compatibility.accepted), compatibility.refused
+        STATES.unreviewed = {
+            name: tier for name, tier in compatibility.unreviewed.items() if name in accepted
+        }
+        # Those wait for an engine whose flags were qualified.
+        waiting = {name for name, tier in STATES.unreviewed.items() if tier is Tier.REVIEWED}
+        if settings.is_off(os.environ, settings.QUALIFYING):
+            waiting = {f.name for f in self.host.features if f.tier is Tier.REVIEWED}
+        STATES.running, STATES.refused = set(accepted) - waiting, dict(compatibility.refused)
+        STATES.qualified = [(each.engine, each.passed) for each in compatibility.qualifications]
+        STATES.known_fields = compatibility.known_fields
         STATES.shortfall = compatibility.shortfall
         STATES.locked_out = compatibility.refused.keys() - compatibility.switched_off
         self.has_logged = False
@@ -56,6 +66,8 @@ class Patch:
             return
         self.has_logged, found = True, self.compatibility
         line = f"{STATES.heading} replaced: {', '.join(found.accepted)}"
+        if STATES.unreviewed:
+            line += f"; on unreviewed code: {', '.join(STATES.unreviewed)}"
         line += "".join(f"; not {name}: {why}" for name, why in found.refused.items())
         level = logging.WARNING if found.warnings else logging.INFO
         STATES.log.log(level, "%s", f"{found.shortfall} {line}" if found.shortfall else line)
@@ -100,6 +112,8 @@ def patch(host_name: str, force: bool, half_reads: bool) -> list[str]:
 def unpatch() -> None:
     patching.restore_all()
     STATES.clear()
+    if checks := sys.modules.get(f"{__package__}.server.checks"):
+        checks.CHECKS.clear()
     for host in HOSTS.values():
         if __name__.startswith(host.private_package) or not find_spec(host.private_package):
             continue

@@ -17,8 +17,8 @@ from packaging.version import Version
 from gdn_patch.hosts import HOSTS
 from gdn_patch.hosts.table import Host, HostCode
 from gdn_patch.install import fingerprint
-from gdn_patch.install.compatibility import Sources
 from gdn_patch.install.locate import Installed
+from gdn_patch.install.sources import Sources
 from scripts.host_sources import fetch
 
 _parsed = functools.cache(fingerprint.Module)

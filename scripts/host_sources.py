@@ -14,6 +14,12 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "gdn-deco
 _WHEEL = ["--python-version=3.12", *(f"--platform=manylinux_2_{n}_x86_64" for n in range(17, 40))]
 
 
+def newest(package: str) -> str:
+    """On the package index. Its first line is `NAME (VERSION)`."""
+    command = [sys.executable, "-m", "pip", "index", "versions", "--only-binary=:all:", *_WHEEL]
+    return subprocess.check_output([*command, package], text=True).split()[1].strip("()")
+
+
 def fetch(package: str, version: str) -> Path:
     """A folder that holds the package and its metadata, like a site-packages. Do not edit it."""
     site = CACHE / f"{package}-{version}"

@@ -97,7 +97,7 @@ def test_the_experts_are_timed_off_and_on_in_a_patched_engine(tmp_path, monkeypa
     )
     monkeypatch.setattr(experts, "HERE", tmp_path)
     monkeypatch.setattr(experts.locate, "this_process", lambda host: None)
-    monkeypatch.setattr(experts.setups, "with_us", lambda *_: contextlib.nullcontext({}))
+    monkeypatch.setattr(experts.lending, "with_us", lambda *_: contextlib.nullcontext({}))
     monkeypatch.setattr(sys, "argv", ["experts.py", "qwen", "--batches", "1", "4"])
     experts.main()
     found = json.loads(capfd.readouterr().out)
@@ -122,7 +122,7 @@ def test_the_headline_gives_the_best_flags_to_one_stock_server(monkeypatch, capf
     monkeypatch.setattr(headline.locate, "this_process", mock.Mock())
     ours = contextlib.nullcontext({"GDN_DECODE_DISABLE": "0"})
     reading = headline.setups.Reading({}, "", 9, 9999, ["temperature"], ["temperature"])
-    monkeypatch.setattr(headline.setups, "with_us", lambda *_: ours)
+    monkeypatch.setattr(headline.command.lending, "with_us", lambda *_: ours)
     monkeypatch.setattr(headline.setups, "read", lambda *_: [reading] * 3)
     monkeypatch.setattr(headline.setups, "stock_refuses_replay", lambda *_: False)
     monkeypatch.setattr(

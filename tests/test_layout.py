@@ -32,6 +32,7 @@ def imported(path, root):
         ("install", "server|measure|tune|cli|gdn_decode|torch|vllm"),
         ("server", "install|measure|tune|cli|typer|kernels"),
         ("compare", "server|measure|tune|cli|gdn_decode|torch|vllm"),
+        ("qualify", "compare|measure|tune|cli"),
         ("measure", "server|tune|cli"),
         ("tune", "server|cli"),
         ("server/core", r"server\.(vllm|sglang)|hosts|vllm"),

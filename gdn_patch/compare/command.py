@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import PatchError
-from ..install import figures
+from ..install import figures, lending
 from ..install.locate import Environment
 from . import rounds, setups
 from .load import GREEDY, Load
@@ -109,8 +109,8 @@ def compare(
 ) -> rounds.Report:
     """`stock_flags` has those of each stock server, by its name. A group's servers take turns."""
     installed = environment.require_host()
-    with setups.with_us(environment, os.environ) as ours:
-        stock = setups.switched(os.environ, patched=False)
+    with lending.with_us(environment, os.environ) as ours:
+        stock = lending.switched(os.environ, patched=False)
         wanted = [Setup(name, flags, stock).changed(more) for name, more in stock_flags.items()]
         wanted.append(Setup("patched", flags, ours))
         *baselines, patched = servers = servers_for(environment.python, model, wanted)

@@ -8,9 +8,10 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from .. import process
 from ..errors import PatchError
 from ..privacy import Secrets
-from . import process, setups
+from . import setups
 from .setups import Reading, Setup
 
 HOST = "127.0.0.1"

@@ -1,21 +1,16 @@
-"""The variables and flags that start one install as stock or as patched, leaving it as it is."""
+"""The variables and flags of each server, and what vLLM makes of them."""
 
-import contextlib
-import os
 import shlex
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import settings
 from ..errors import PatchError
 from ..hosts.vllm import names
-from ..install import apply, asking, plugin_mode, status
+from ..install import asking
 from ..install.compatibility import check_compatibility
-from ..install.locate import Environment, Installed
-from ..install.status import State
+from ..install.lending import switched
+from ..install.locate import Installed
 from ..privacy import VARIABLE, Secrets
 
 
@@ -72,16 +67,6 @@ def read(python: str, model: str, setups: Sequence[Setup]) -> list[Reading]:
     return [found[tuple(setup.flags)] for setup in setups]
 
 
-def switched(
-    environ: Mapping[str, str], *, patched: bool, first_on_path: Path | None = None
-) -> dict[str, str]:
-    found = {**environ, settings.DISABLE: "0" if patched else "1"}
-    if first_on_path:
-        folders = str(first_on_path), environ.get("PYTHONPATH")
-        found["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    return found
-
-
 def split_off_flags(words: list[str]) -> tuple[list[str], list[str]]:
     """A script's own arguments, and the server's flags, which follow the first `--`."""
     split = words.index("--") if "--" in words else len(words)
@@ -97,22 +82,3 @@ def stock_refuses_replay(reading: Reading, installed: Installed) -> bool:
     most = getattr(check_compatibility(installed).row, "replayed_drafts", 0)
     is_beyond = drafts > most or reading.model_type == names.QWEN3_NEXT_TYPE
     return bool(flags.get("use_replayssm")) and is_beyond
-
-
-@contextlib.contextmanager
-def with_us(environment: Environment, environ: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """The patch that was applied, or else a plugin in a temporary folder."""
-    environ = switched(environ, patched=True)
-    installed, found = environment.require_host(), status.status(environment, environ)
-    if found.state in (State.BROKEN, State.BLOCKED):
-        raise PatchError(" ".join(["The patch would not run.", *(found.obstacles or found.notes)]))
-    if found.state is State.PATCHED:
-        yield environ
-        return
-    if not plugin_mode.may_load(installed.host, environ):
-        environ[installed.host.plugins.allowlist] += f",{plugin_mode.ENTRY_POINT}"
-    with tempfile.TemporaryDirectory(prefix="gdn-decode-") as folder:
-        row = apply.lend(installed, Path(folder))
-        if obstacles := status.obstacles(environment, row, "plugin", environ):
-            raise PatchError(" ".join(["The patch would not run.", *obstacles]))
-        yield switched(environ, patched=True, first_on_path=Path(folder))

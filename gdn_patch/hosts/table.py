@@ -3,11 +3,21 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from ..features import HALF_READS, Feature
+
+Kind = Literal[
+    "definition",
+    "callers",
+    "padding",  # all that a definition does with a slot's number
+    # These are narrow enough for unreviewed code.
+    "seam",  # it exists. It may have gained fields, or parameters with defaults.
+    "fields",  # of a step's metadata: as a seam, and the server watches any new ones
+    "padding rule",  # which numbers it takes for padding
+]
 
 
 @dataclass(frozen=True)
@@ -15,10 +25,9 @@ class HostCode:
     """Code of the host that a feature relies on, with the module-level names that it uses."""
 
     role: str
-    name: str  # a function, a method or a class
-    # "padding" is that part of the definition which decides what a slot's number means.
-    kind: Literal["definition", "callers", "padding"] = "definition"
-    parameters: tuple[str, ...] | None = None  # which not even --force lets differ
+    name: str  # a function, a method, a class or a constant
+    kind: Kind = "definition"
+    parameters: tuple[str, ...] | None = None  # or fields. Not even --force lets them differ.
     optional: tuple[str, ...] = ()  # further parameters, which only some releases have
     forcible: bool = True
     may_be_absent: bool = False
@@ -32,6 +41,18 @@ def padding_of(role: str, name: str) -> HostCode:
     return HostCode(role, name, "padding", forcible=False)
 
 
+def seam(role: str, name: str, *parameters: str) -> HostCode:
+    return HostCode(role, name, "seam", parameters or None)
+
+
+def fields(role: str, name: str, *used: str) -> HostCode:
+    return HostCode(role, name, "fields", used)
+
+
+def padding_rule(role: str, name: str) -> HostCode:
+    return HostCode(role, name, "padding rule", forcible=False)
+
+
 @dataclass(frozen=True)
 class Row:
     """What holds from release `since` until the next row's."""
@@ -40,6 +61,14 @@ class Row:
     modules: Mapping[str, str]  # role -> module name
     first_slot: int  # rows that name a lower slot are padding
     relies_on: Mapping[Feature, tuple[HostCode, ...]]  # for each feature that these releases get
+    # What unreviewed code must still have. A feature without an entry stays out of such code.
+    structure: Mapping[Feature, tuple[HostCode, ...]] = field(default_factory=dict, kw_only=True)
+
+    def codes_of(self, feature: Feature) -> tuple[HostCode, ...]:
+        return *self.relies_on[feature], *self.structure.get(feature, ())
+
+    def padding_rules(self, feature: Feature) -> list[HostCode]:
+        return [code for code in self.structure.get(feature, ()) if code.kind == "padding rule"]
 
 
 @dataclass(frozen=True)

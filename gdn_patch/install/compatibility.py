@@ -6,16 +6,25 @@ A fork may keep its release's number, so the code is always compared, whatever t
 import functools
 import hashlib
 import json
-import sys
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from .. import settings
 from ..errors import PatchError
-from ..features import DEFERRED_WRITES, HALF_READS, Feature
-from ..hosts.table import HostCode, Row
-from . import blocks, fingerprint
+from ..features import DEFERRED_WRITES, HALF_READS, Feature, Tier
+from ..hosts.table import Row
+from . import fingerprint, qualifications
 from .locate import Installed, release_of
+from .qualifications import Qualification
+from .sources import Sources
+
+_GROUNDS = {
+    Tier.SETTING: "unreviewed code, where it only changes settings or reports",
+    Tier.CHECKED: "unreviewed code, so the server compares it with stock first",
+    Tier.REVIEWED: "unreviewed code, on which it passed `qualify`. That holds for the same flags",
+}
+_QUALIFY = "`qualify`"
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,15 @@ class Compatibility:
     code: str  # one hash of all the host's code that --force can vouch for
     switched_off: frozenset[str] = frozenset()
     this_build: "Compatibility | None" = None  # if another one was applied, and gave this result
+    unreviewed: Mapping[str, Tier] = field(default_factory=dict)  # among the accepted
+    qualifiable: frozenset[str] = frozenset()  # among the refused
+    qualifications: Sequence[Qualification] = ()
+    known_fields: frozenset[str] = frozenset()
+
+    @property
+    def to_check(self) -> list[str]:
+        """By the server, before it trusts them."""
+        return [name for name in self.accepted if self.unreviewed.get(name) is Tier.CHECKED]
 
     def require_any(self) -> None:
         if not self.accepted:
@@ -77,7 +95,12 @@ class Compatibility:
         if not lost:
             return None
         gains = "; ".join(f"{gain} ({', '.join(names)})" for gain, names in lost.items())
-        return f"With {installed} you do not get: {gains}. For all of it, {self._remedy()}."
+        remedy = self._remedy()
+        if self.qualifiable >= {name for names in lost.values() for name in names}:
+            remedy = f"run {_QUALIFY}, or {remedy}"
+        elif self.qualifiable:
+            remedy += f". For more of it, run {_QUALIFY}"
+        return f"With {installed} you do not get: {gains}. For all of it, {remedy}."
 
     def _remedy(self) -> str:
         installed, host = self.installed, self.installed.host
@@ -89,64 +112,6 @@ class Compatibility:
         return f"install {host.title} {newest} as published, or a newer gdn-decode"
 
 
-class Sources:
-    """The host's code as one row of its table locates it, less our own blocks.
-
-    A file that equals one of the `known` releases' has its fingerprints, which spares parsing it.
-    """
-
-    def __init__(
-        self,
-        installed: Installed,
-        row: Row,
-        *,
-        half_reads: bool,
-        known: Collection[Mapping[str, str]] = (),
-        parse: Callable[[bytes], fingerprint.Module] = fingerprint.Module,
-    ):
-        self.installed, self.row, self.half_reads = installed, row, half_reads
-        self.paths = {role: installed.source(module) for role, module in row.modules.items()}
-        self.features = installed.host.features_in(row, half_reads=half_reads)
-        self.fingerprints: dict[str, str] = {}
-        self.faults: dict[HostCode, str] = {}  # what --force cannot override
-        relied_on = dict.fromkeys(code for f in self.features for code in row.relies_on[f])
-        for role, path in self.paths.items():
-            if not (codes := [code for code in relied_on if code.role == role]):
-                continue
-            try:
-                absent = all(code.may_be_absent for code in codes) and not path.exists()
-                source = b"" if absent else blocks.without(path.read_bytes(), path, installed.host)
-                file, digest = f"{role}: file", hashlib.sha256(source).hexdigest()
-                self.fingerprints[file], names = digest, {str(code) for code in codes}
-                if same := [r for r in known if r.get(file) == digest and names <= r.keys()]:
-                    self.fingerprints |= {name: same[0][name] for name in names}
-                    continue
-                module = parse(source)
-                for code in codes:
-                    self._read(code, module)
-            except FileNotFoundError:
-                self.faults |= dict.fromkeys(codes, f"{path} is missing")
-            except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-                python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
-                self.faults |= dict.fromkeys(codes, f"{python} cannot parse {path} ({error})")
-
-    def _read(self, code: HostCode, module: fingerprint.Module) -> None:
-        file = self.paths[code.role].name
-        if not (functions := module.find(code)) and not code.may_be_absent:
-            verb = "calls" if code.kind == "callers" else "defines"
-            self.faults[code] = f"{file} no longer {verb} {code.name}"
-            return
-        found = fingerprint.parameters(functions[-1]) if functions else ()
-        if code.parameters not in (None, tuple(p for p in found if p not in code.optional)):
-            self.faults[code] = f"{code.name} has other parameters ({', '.join(found)})"
-        else:
-            self.fingerprints[str(code)] = module.fingerprint(code)
-
-    def differences(self, feature: Feature, tested: dict[str, str]) -> list[HostCode]:
-        codes = self.row.relies_on[feature]
-        return [c for c in codes if self.fingerprints[str(c)] != tested.get(str(c))]
-
-
 def _check_row(
     sources: Sources, force: bool = False, forced_code: str | None = None
 ) -> Compatibility:
@@ -155,11 +120,6 @@ def _check_row(
     forcible = [c for f in sources.features if f.forcible for c in row.relies_on[f] if c.forcible]
     prints = [sources.fingerprints.get(str(c)) for c in forcible]
     code = hashlib.sha256(json.dumps(prints).encode()).hexdigest()
-    tested = {
-        version: fingerprints
-        for version, fingerprints in reversed(host.tested_releases().items())
-        if host.row_for(release_of(version)) == row
-    }
     accepted: dict[str, str] = {}
     refused: dict[str, str] = {}
     if half_reads and host.has_half_reads and HALF_READS not in row.relies_on:
@@ -167,21 +127,19 @@ def _check_row(
         refused[HALF_READS.name] = f"{host.title} {major}.{minor} or newer is needed"
     for feature in sources.features:
         name, needed = feature.name, feature.requires or host.features[0]
+        relied_on = *row.relies_on[feature], *row.padding_rules(feature)
         if needed is not feature and needed.name not in accepted:
             refused[name] = f"it needs {needed.name}"
-        elif faults := [sources.faults[c] for c in row.relies_on[feature] if c in sources.faults]:
-            refused[name] = faults[0]
+        elif fault := sources.first_fault(relied_on):
+            refused[name] = fault
         else:
-            changes = {v: sources.differences(feature, tested[v]) for v in tested}
-            binding = {v: [c for c in changes[v] if not c.forcible] for v in tested}
+            changes = {v: sources.differences(relied_on, v) for v in sources.tested}
+            binding = {v: [c for c in changes[v] if not c.forcible] for v in changes}
             nearest = min(
-                tested, key=lambda v: (len(binding[v]), len(changes[v]), v != installed.version)
+                changes, key=lambda v: (len(binding[v]), len(changes[v]), v != installed.version)
             )
             may_force = feature.forcible and not binding[nearest]
-            changed = " and ".join(
-                f"the {c.kind} of {c.name} in {sources.paths[c.role].name}"
-                for c in changes[nearest]
-            )
+            changed = sources.described(changes[nearest])
             if not changed:
                 accepted[name] = f"same code as {host.title} {nearest}"
             elif may_force and (force or forced_code == code):
@@ -189,7 +147,66 @@ def _check_row(
             else:
                 hint = " (--force overrides this)" if may_force else ""
                 refused[name] = f"no tested release matches {changed}{hint}"
-    return Compatibility(installed, row, accepted, refused, code)
+    return Compatibility(
+        installed, row, accepted, refused, code, known_fields=sources.known_fields()
+    )
+
+
+def _why_it_cannot_fit(feature: Feature, sources: Sources) -> str | None:
+    row = sources.row
+    if feature.tier is Tier.REVIEWED:
+        return sources.first_fault(row.relies_on[feature])
+    if fault := sources.first_fault(row.structure[feature]):
+        return fault
+    rules = row.padding_rules(feature)
+    changed = min((sources.differences(rules, version) for version in sources.tested), key=len)
+    return f"no tested release matches {sources.described(changed)}" if changed else None
+
+
+def _with_unreviewed(
+    found: Compatibility, sources: Sources, environ: Mapping[str, str]
+) -> Compatibility:
+    """Adds what each refused feature's tier allows."""
+    accepted, refused = dict(found.accepted), dict(found.refused)
+    unreviewed: dict[str, Tier] = {}
+    qualifiable: set[str] = set()
+    results, advice = [], f"{_QUALIFY} can turn it on"
+    try:
+        if settings.QUALIFYING not in environ:
+            results = qualifications.of(found.installed, environ)
+    except PatchError as error:
+        advice = str(error)
+    for feature in sources.features:
+        name, is_reviewed_tier = feature.name, feature.tier is Tier.REVIEWED
+        if name in accepted or not (is_reviewed_tier or feature in found.row.structure):
+            continue
+        # A comparison also covers the features that a checked one stands in for.
+        needed = feature.requires if feature.tier is not Tier.CHECKED else None
+        needed = needed or (sources.features[0] if is_reviewed_tier else None)
+        has_passed = any(name in result.passed for result in results)
+        if why := _why_it_cannot_fit(feature, sources):
+            refused[name] = why
+        elif any(name in result.failed for result in results):
+            refused[name] = f"it failed {_QUALIFY} on this install"
+        elif needed and needed.name not in accepted:
+            refused[name] = f"it needs {needed.name}"
+            qualifiable |= {name} if needed.name in qualifiable else set()
+        elif is_reviewed_tier and not (has_passed or settings.is_on(environ, settings.QUALIFYING)):
+            if needed and needed.name in unreviewed:
+                refused[name] = f"it rests on {needed.name}, whose code is unreviewed"
+            refused[name] += f" ({advice})"
+            qualifiable.add(name)
+        else:
+            accepted[name], unreviewed[name] = _GROUNDS[feature.tier], feature.tier
+            del refused[name]
+    return replace(
+        found,
+        accepted={f.name: accepted[f.name] for f in sources.features if f.name in accepted},
+        refused=refused,
+        unreviewed=unreviewed,
+        qualifiable=frozenset(qualifiable),
+        qualifications=results,
+    )
 
 
 def check_compatibility(
@@ -198,22 +215,26 @@ def check_compatibility(
     force: bool = False,
     forced_code: str | None = None,
     half_reads: bool = False,
+    environ: Mapping[str, str] = os.environ,
 ) -> Compatibility:
     """`forced_code` is an earlier result's `code`: --force holds for that code, and no other."""
     host = installed.host
     own = host.row_for(release_of(installed.version))
     # A build's number says little, so other rows count too, if their modules exist.
-    rows = [
+    present = [
         row
         for row in sorted(reversed(host.rows), key=lambda row: row != own)
         if all(installed.source(row.modules[role]).is_file() for role in host.essential_roles)
-    ] or [own or host.rows[-1]]
+    ]
     checked, known = [], host.tested_releases().values()
     parse = functools.cache(fingerprint.Module)  # the rows share most of their files
-    for row in rows:
+    for row in present or [own or host.rows[-1]]:
         sources = Sources(installed, row, half_reads=half_reads, known=known, parse=parse)
         unforced, found = _check_row(sources), _check_row(sources, force, forced_code)
         if row is own and not unforced.refused:
             return found
-        checked.append((len(unforced.accepted), bool(found.accepted), found))
-    return max(checked, key=lambda each: each[:2])[-1]  # on a tie, its own row or the newest
+        checked.append((len(unforced.accepted), bool(found.accepted), found, sources))
+    *_, found, sources = max(checked, key=lambda each: each[:2])  # on a tie, its own or the newest
+    if settings.is_off(environ, settings.UNREVIEWED) or not (present and found.row.structure):
+        return found
+    return _with_unreviewed(found, sources, environ) if found.refused else found

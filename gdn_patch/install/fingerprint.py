@@ -14,6 +14,8 @@ Definition = Function | ast.ClassDef
 
 # In the hosts' kernels, every name that holds a slot's number has one of these.
 _SLOT = re.compile("(?i)indices|state_i(dx|ndex)|slot|null_block|coord")
+_PADDING = re.compile("(?i)null_block|pad_slot")
+_SIZE = re.compile(r"\.(ndim|dim|shape|size|stride|numel)\b|\blen\(")
 
 
 def _canonical(node: object) -> object:
@@ -87,6 +89,35 @@ def _on_slots(node: ast.AST) -> Iterator[ast.AST]:
             yield from _on_slots(child)
 
 
+def _padding_rules(node: ast.AST) -> Iterator[str]:
+    """The values that mark a row as padding, and the tests for them, without the slots' names."""
+    match node:
+        case ast.Compare(slot, [test], [value]) if _names_a_slot(slot):
+            mark = ast.unparse(value)
+            is_mark = mark.lstrip("-").isdecimal() or _PADDING.search(mark)
+            if is_mark and not _SIZE.search(ast.unparse(slot)):
+                yield f"{type(test).__name__} {mark}"
+        case ast.Call(ast.Attribute(table, "fill_"), [value]) if _names_a_slot(table):
+            yield f"fill {ast.unparse(value)}"
+        case (
+            ast.keyword(str(name), value)
+            | ast.Assign([ast.Name(name)], value)
+            | ast.AnnAssign(ast.Name(name), _, ast.expr() as value)
+        ) if _PADDING.match(name):
+            yield f"{name} = {ast.unparse(value)}"
+        case ast.arguments():
+            defaults = _defaults(node).items()
+            yield from (f"{n} = {ast.unparse(x)}" for n, x in defaults if x and _PADDING.match(n))
+
+
+def _defaults(signature: ast.arguments) -> dict[str, ast.expr | None]:
+    """By parameter, in order."""
+    positional = [*signature.posonlyargs, *signature.args]
+    values = [*[None] * (len(positional) - len(signature.defaults)), *signature.defaults]
+    pairs = zip([*positional, *signature.kwonlyargs], values + signature.kw_defaults, strict=True)
+    return {parameter.arg: value for parameter, value in pairs}
+
+
 def _single_imports(statement: ast.stmt) -> Iterable[ast.stmt]:
     """Split `import a, b`, so that a name's neighbours and their order do not count."""
     if isinstance(statement, ast.Import):
@@ -120,16 +151,18 @@ class Module:
     def _uses(self) -> dict[Function, set[str]]:
         return {f: self._globals(f) | _own_attributes(f) for f in self.functions}
 
-    def find(self, code: HostCode) -> Sequence[Definition]:
+    def find(self, code: HostCode) -> Sequence[ast.stmt]:
         if code.kind == "callers":
             return [f for f in self.functions if code.name in self._uses[f]]
+        if code.name.isupper():
+            return self.bindings[code.name]
         classes = [c for c in self.bindings[code.name] if isinstance(c, ast.ClassDef)]
         return classes or [f for f in self.functions if f.name == code.name]
 
     def covered(self, code: HostCode) -> list[Sequence[ast.AST]]:
         """The code and, transitively, each module-level name that it uses."""
         functions = self.find(code)
-        reached = {code.name, *(f.name for f in functions)}
+        reached = {code.name, *(f.name for f in functions if isinstance(f, Definition))}
         reached = reached.union(*map(self._globals, functions))
         pending = list(reached)
         while pending:
@@ -148,10 +181,36 @@ class Module:
         return covered
 
     def fingerprint(self, code: HostCode) -> str:
+        """A hash. The narrow kinds are short enough to stand as text."""
+        if code.kind == "seam":
+            return ""
+        if code.kind == "fields":
+            return " ".join(name for found in self.find(code) for name in _fields(found))
+        if code.kind == "padding rule":
+            nodes = (n for part in self.covered(code) for top in part for n in ast.walk(top))
+            return "; ".join(sorted({rule for node in nodes for rule in _padding_rules(node)}))
         canonical = [list(map(self._canonical, statements)) for statements in self.covered(code)]
         return hashlib.sha256(repr(canonical).encode()).hexdigest()[:16]
 
 
-def parameters(function: Definition) -> tuple[str, ...]:
-    nodes = ast.walk(function.args) if isinstance(function, Function) else ()
-    return tuple(node.arg for node in nodes if isinstance(node, ast.arg))
+def _fields(owner: ast.stmt) -> list[str]:
+    members = owner.body if isinstance(owner, ast.ClassDef) else ()
+    return [ast.unparse(member.target) for member in members if isinstance(member, ast.AnnAssign)]
+
+
+def misfit(code: HostCode, found: ast.stmt) -> str | None:
+    """How its parameters or fields differ from those that we use."""
+    if code.parameters is None:
+        return None
+    if isinstance(found, ast.ClassDef):
+        lost = [name for name in code.parameters if name not in _fields(found)]
+        return f"{code.name} has lost {', '.join(lost)}" if lost else None
+    if not isinstance(found, Function):
+        return f"{code.name} is no function"
+    names = tuple(node.arg for node in ast.walk(found.args) if isinstance(node, ast.arg))
+    if code.kind == "seam":
+        defaults, count = _defaults(found.args), len(code.parameters)
+        fits = (*defaults,)[:count] == code.parameters and all([*defaults.values()][count:])
+    else:
+        fits = code.parameters == tuple(name for name in names if name not in code.optional)
+    return None if fits else f"{code.name} has other parameters ({', '.join(names)})"

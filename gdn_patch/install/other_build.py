@@ -5,6 +5,7 @@ import subprocess
 from dataclasses import replace
 
 from ..errors import PatchError
+from ..features import Tier
 from .compatibility import Compatibility
 from .locate import Environment
 from .record import Record
@@ -22,7 +23,7 @@ except ImportError:  # the first builds of 0.1.0
     from gdn_patch.install.verdict import judge as check
 installed = locate.this_process(host_named(host)).require_host()
 found = check(installed, **json.loads(options))
-print(json.dumps([found.accepted, found.refused]))
+print(json.dumps([found.accepted, found.refused, getattr(found, "to_check", [])]))
 """
 
 
@@ -38,5 +39,6 @@ def check(
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
         raise PatchError(f"The build that was applied does not run: {cause}")
-    accepted, refused = json.loads(done.stdout.splitlines()[-1])
-    return replace(ours, accepted=accepted, refused=refused, this_build=ours)
+    accepted, refused, to_check = json.loads(done.stdout.splitlines()[-1])
+    unreviewed = dict.fromkeys(to_check, Tier.CHECKED)
+    return replace(ours, accepted=accepted, refused=refused, unreviewed=unreviewed, this_build=ours)

@@ -39,6 +39,7 @@ class Status:
     version: str | None = None  # of the gdn-decode that was applied
     shortfall: str | None = None
     replaced: dict[str, str] = field(default_factory=dict)  # name -> on what grounds
+    unreviewed: list[str] = field(default_factory=list)  # of those, what the server must check
     not_replaced: dict[str, str] = field(default_factory=dict)  # name -> why
     obstacles: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -97,7 +98,7 @@ def _inspect(
     if not private.plan_removal(folder):  # nothing of it exists
         if with_blocks or plugin_mode.plan_removal(host, site):
             raise PatchError(f"{folder} is missing, so {host.title} starts as stock")
-        found.notes.append(_what_apply_would_do(installed))
+        found.notes.append(_what_apply_would_do(installed, environ))
         return None
     if not (folder / private.FINISHED).exists():
         raise PatchError("An `apply` or a `revert` was interrupted, or is still running")
@@ -117,7 +118,7 @@ def _inspect(
 
     half_reads = settings.half_reads(environ, applied.half_reads)
     compatibility = check_compatibility(
-        installed, forced_code=applied.forced_code, half_reads=half_reads
+        installed, forced_code=applied.forced_code, half_reads=half_reads, environ=environ
     )
     is_this_build = applied.our_code == private.digest(private.code_to_install(host))
     if not is_this_build:
@@ -125,7 +126,7 @@ def _inspect(
     compatibility = compatibility.switched(environ)
     compatibility.require_any()
     found.replaced, found.not_replaced = compatibility.accepted, compatibility.refused
-    found.shortfall = compatibility.shortfall
+    found.unreviewed, found.shortfall = compatibility.to_check, compatibility.shortfall
     if not is_this_build:
         again = f"{_same_apply(installed)} installs this one"
         found.notes.append(f"Another build of gdn-decode was applied. {again}.")
@@ -136,9 +137,9 @@ def _inspect(
     return compatibility.row
 
 
-def _what_apply_would_do(installed: Installed) -> str:
+def _what_apply_would_do(installed: Installed, environ: Mapping[str, str]) -> str:
     try:
-        compatibility = check_compatibility(installed)
+        compatibility = check_compatibility(installed, environ=environ)
         compatibility.require_any()
     except PatchError as error:
         return str(error)

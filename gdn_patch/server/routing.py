@@ -11,12 +11,15 @@ import torch
 from .. import settings
 from ..features import Feature
 from ..own_kernels import Gpu, Ranges, always, kernels
-from . import plugins
+from . import checks, plugins
+from .checks import CHECKS
+from .checks.comparison import Draw, Results, compare
 from .fallback import or_stock
 from .patching import Function, Hook
 from .states import STATES
 
 Arguments = Mapping[str, Any]  # a call's, by name
+Example = Callable[[Function, Arguments, int, Draw], Results]
 _SLOTS = "ssm_state_indices"  # the argument in which -1 makes a row padding
 
 
@@ -36,11 +39,6 @@ def wants_invariance() -> bool:
 def why_invariance_forbids() -> str | None:
     said = f"{STATES.host.invariance_switch} needs the same kernels in every batch"
     return said if wants_invariance() else None
-
-
-def in_capture(tensor: torch.Tensor) -> bool:
-    """Whether a launch on it would go into a CUDA graph."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def runs_triton(device: torch.device) -> bool:
@@ -69,10 +67,21 @@ def ours_runs(
     return variant.ours_runs(shape, gpu, STATES.host.package)
 
 
-def route(feature: Feature, ours: Function, describe: Callable[[Arguments], Batch]) -> Hook:
+def kind_of(call: Arguments) -> Hashable:
+    """All but the sizes and contents of its tensors."""
+    return tuple(
+        (name, (x.dtype, x.ndim) if isinstance(x, torch.Tensor) else repr(x))
+        for name, x in call.items()
+    )
+
+
+def route(
+    feature: Feature, ours: Function, describe: Callable[[Arguments], Batch], example: Example
+) -> Hook:
     """For a function of the host that has the name and the parameters of `ours`.
 
     `describe` raises ValueError or LookupError for arguments that make no sense.
+    `example` runs a function on a made-up call that is like a real one, with so many requests.
     """
     parameters = inspect.signature(ours).parameters
     positional = [name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
@@ -85,9 +94,18 @@ def route(feature: Feature, ours: Function, describe: Callable[[Arguments], Batc
             stock(**padded)
             ours(**padded, first_slot=first_slot)
 
+    def compare_with(stock: Function, call: Arguments, device: torch.device) -> None:
+        def run(size: int, draw: Draw, is_ours: bool) -> Results:
+            function = functools.partial(ours, first_slot=first_slot) if is_ours else stock
+            return example(function, call, size, draw)
+
+        compare(run, CHECKS.sizes, device)
+
     @or_stock(feature)
     def choose(stock: Function, *arguments: Any, **named: Any) -> Any:
         if torch.compiler.is_compiling():  # inside a traced graph, nothing could catch our failure
+            return NotImplemented
+        if checks.stock_is_observed():
             return NotImplemented
         if len(arguments) > len(positional) or not known.issuperset(named):
             return NotImplemented  # as when the caller is tuning the host's kernel
@@ -104,6 +122,10 @@ def route(feature: Feature, ours: Function, describe: Callable[[Arguments], Batc
             warm_both(stock, call)
         if not ranges.at(size):
             return NotImplemented
+        if checks.is_needed(feature):
+            check = functools.partial(compare_with, stock, call, device)
+            if not CHECKS.allows(feature, (shape, kind_of(call)), call["a"], check):
+                return NotImplemented
         return ours(*arguments, **named, first_slot=first_slot)
 
     return choose

@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from .. import settings
-from ..features import Feature
+from ..features import Feature, Tier
 from ..hosts.table import Host, Row
 from ..verdicts import Verdict, refused, switched_off
 
@@ -25,6 +25,14 @@ class States:
     locked_out: set[str] = field(default_factory=set)  # refused, and not by the user's switch
     withdrawn: dict[str, str] = field(default_factory=dict)  # why it holds back
     fallbacks: set[str] = field(default_factory=set)  # it let us down
+
+    # On unreviewed code
+    unreviewed: dict[str, Tier] = field(default_factory=dict)
+    passed: set[str] = field(default_factory=set)  # each comparison so far, and at least one
+    failed: set[str] = field(default_factory=set)
+    known_fields: frozenset[str] = frozenset()  # of a step's metadata
+    qualified: list[tuple[dict[str, str], list[str]]] = field(default_factory=list)  # by engine
+
     warnings: list[str] = field(default_factory=list)
     said: set[str] = field(default_factory=set)
 
@@ -40,6 +48,31 @@ class States:
     def has(self, feature: Feature) -> bool:
         """It passed the version check, no switch turns it off, and it has not failed."""
         return feature.name in self.running
+
+    def in_use(self, verdicts: Mapping[str, Verdict]) -> list[str]:
+        """The features that this engine runs, as far as a worker can tell."""
+        found: list[str] = []
+        for feature in self.host.features:
+            name, needed = feature.name, feature.requires
+            is_on = name in verdicts and verdicts[name].is_on if feature.decide else True
+            is_held_back = name in self.withdrawn or name in self.fallbacks
+            lacks_one = needed and needed.name not in found and feature.tier is Tier.REVIEWED
+            if self.has(feature) and is_on and not (is_held_back or lacks_one):
+                found.append(name)
+        return found
+
+    def standings(self, verdicts: Mapping[str, Verdict]) -> dict[str, str]:
+        """Of those on unreviewed code, and of those that a comparison has withdrawn."""
+
+        def standing(name: str, tier: Tier) -> str:
+            if tier is not Tier.CHECKED:
+                return "setting" if tier is Tier.SETTING else "qualified"
+            if name in self.failed:
+                return "failed"
+            return "passed" if name in self.passed else "pending"
+
+        present = self.failed.union(self.in_use(verdicts))
+        return {n: standing(n, tier) for n, tier in self.unreviewed.items() if n in present}
 
     def say_once(self, text: str, level: int = logging.INFO) -> None:
         if text in self.said:

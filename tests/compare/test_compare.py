@@ -12,9 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from gdn_patch.compare import setups
 from gdn_patch.hosts.vllm import VLLM
-from gdn_patch.install import locate
+from gdn_patch.install import lending, locate
 from support.envs import ROOT, neutral_environ, our_path, run
 
 pytestmark = pytest.mark.download
@@ -190,6 +189,6 @@ def test_the_servers_end_with_the_command(mock, ending):
 
 def test_the_lent_plugin_runs_our_kernels_despite_an_allowlist(env):
     environment, before = locate.servers(VLLM, str(env.python)), env.snapshot()
-    with setups.with_us(environment, {"VLLM_PLUGINS": "other"}) as variables:
+    with lending.with_us(environment, {"VLLM_PLUGINS": "other"}) as variables:
         assert env.serve(**variables)["ours"]
     assert env.snapshot() == before and not Path(variables["PYTHONPATH"]).exists()

@@ -16,7 +16,7 @@ FALLBACK = "stock_takes_every_other_step"
 SCENARIOS = [
     *("small_and_large_batches", "arrivals", "prefix_hits", "hits_on_a_snapshot"),
     *("hits_on_a_prompts_checkpoint", "long_prompts_in_chunks", FALLBACK),
-    *("one_token_chunks", "preemption", "aborts", "streaming_input", "a_large_step"),
+    *("one_token_chunks", "preemption", "reused_slots", "streaming_input", "a_large_step"),
 ]
 CONTROLS = ["one_token_chunks", "streaming_input", "hits_on_a_snapshot"]
 STOCK, ANY_GPU = {"GDN_DECODE_DISABLE": "1"}, {"GDN_DECODE_DEFERRED_WRITES": "1"}

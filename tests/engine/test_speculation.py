@@ -15,7 +15,7 @@ pytestmark = engines.MARKS
 SCENARIOS = [
     *("small_and_large_batches", "arrivals", "across_blocks", "hits_on_a_snapshot"),
     *("prompts_among_decodes", "hits_on_a_prompts_checkpoint", "long_prompts_in_chunks"),
-    *("one_token_chunks", "preemption", "aborts", "blocks_of_a_request"),
+    *("one_token_chunks", "preemption", "reused_slots", "blocks_of_a_request"),
 ]
 # Stock gets these wrong, or has been said to. So they are held to its error in another scenario.
 UNLIKE_STOCK = ["streaming_input", "a_tail_as_long_as_a_speculative_step"]

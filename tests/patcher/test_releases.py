@@ -68,7 +68,7 @@ def test_a_file_is_parsed_once_however_many_rows_are_tried(env):
     installed = locate.servers(VLLM, str(env.python)).require_host()
     edit(env.fla, "tl.sigmoid(b_val)", "1 * tl.sigmoid(b_val)")
     with mock.patch.object(fingerprint, "Module", wraps=fingerprint.Module) as parse:
-        assert not check_compatibility(installed).accepted
+        assert "packed decode" in check_compatibility(installed).to_check
     parsed = [call.args[0] for call in parse.call_args_list]
     assert env.fla.read_bytes() in parsed and len(parsed) == len(set(parsed))
 

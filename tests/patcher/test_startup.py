@@ -66,8 +66,7 @@ def test_the_plugin_survives_upgrades_and_checks_each_one(make_env):
     assert "the patch still holds" in env.status()["notes"][0]
     edit(env.fla, "tl.sigmoid(b_val)", "2 * tl.sigmoid(b_val)")
     served = env.serve()
-    (line,) = served["log"]
-    assert not served["ours"] and "no tested release matches" in line
+    assert "runs without packed decode: it differs from this vLLM" in "".join(served["log"])
 
 
 def test_vllm_plugins_is_an_allowlist(env):

@@ -32,7 +32,7 @@ def test_a_server_refuses_to_start_where_it_would_have_warned(env, mode, tmp_pat
 
 def test_so_it_does_if_an_upgrade_took_a_part_away(env):
     env.cli("apply", "--mode", "plugin")
-    edit(VLLM.source_path(env.package, env.row.modules["metrics"]), "return REGISTRY", "return")
+    edit(VLLM.source_path(env.package, env.row.modules["metrics"]), "def get_prometheus_r", "def r")
     (line,) = env.serve()["log"]
     assert line.startswith("WARNING") and env.status()["not_replaced"].keys() == {"metrics"}
     assert_refuses(env, "metrics stays stock")

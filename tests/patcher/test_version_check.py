@@ -1,3 +1,5 @@
+"""The check for reviewed code. test_unreviewed.py has what other code gets."""
+
 import ast
 import json
 import re
@@ -10,6 +12,15 @@ from gdn_patch.hosts.vllm.names import PACKED
 from support.envs import edit
 
 pytestmark = pytest.mark.download
+
+
+@pytest.fixture
+def make_env(make_env):
+    def reviewed_only(*arguments):
+        (env := make_env(*arguments)).variables["GDN_DECODE_UNREVIEWED"] = "0"
+        return env
+
+    return reviewed_only
 
 
 def change_the_kernel(env):

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from gdn_patch.server import patching, routing
+from gdn_patch.server import graphs, patching
 from support import interpreter, quick_kernels
 
 MEMORY = 80 << 30
@@ -68,7 +68,7 @@ class SharedBuffer:
 
 
 def _mend_torch():
-    torch.Event = torch.Stream = torch.cuda.Event = torch.cuda.Stream = Idle
+    torch.Event = torch.Stream = torch.cuda.Event = torch.cuda.Stream = torch.cuda.device = Idle
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, Graph.capturing
     torch.cuda.is_current_stream_capturing = lambda: Graph.is_capturing
     torch.cuda.mem_get_info = torch.accelerator.get_memory_info = lambda *_: (MEMORY, MEMORY)
@@ -124,4 +124,4 @@ def pretend_to_have_an_h100():
     importlib.import_module("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn")
     interpreter.run_vllms_kernels()
     quick_kernels.install()
-    patching._rebind(routing.in_capture, lambda _: Graph.is_capturing)
+    patching._rebind(graphs.in_capture, lambda _: Graph.is_capturing)

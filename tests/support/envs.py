@@ -120,6 +120,7 @@ class Env:
     def __init__(self, folder, version, host=VLLM):
         venv.create(folder, symlinks=True)
         self.host, self.folder, self.python = host, folder, folder / "bin/python"
+        self.variables = {}  # of each command and server
         self.site = next(folder.glob("lib/*/site-packages"))
         self.package, self.private = self.site / host.package, self.site / host.private_package
         if version:
@@ -160,6 +161,7 @@ class Env:
     def cli(self, *arguments, root=None, **options):
         arguments += () if self.host is VLLM else ("--host", self.host.package)
         arguments += ("--python", self.python)
+        options = self.variables | options
         if root:
             return run(sys.executable, root / "apply_kernel.py", *arguments, **options).output
         return run_cli_here(*arguments, **options)
@@ -176,7 +178,8 @@ class Env:
         job |= {"first": first, "then": then}
         server = fork_server()
         with tempfile.NamedTemporaryFile("r") as file:
-            job |= {"site": str(self.site), "variables": variables, "output": file.name}
+            job |= {"site": str(self.site), "output": file.name}
+            job |= {"variables": self.variables | variables}
             print(json.dumps(job), file=server.stdin, flush=True)
             exit_code, output = server.stdout.readline(), file.read()
         assert exit_code == "0\n" and "Traceback" not in output, output

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import save_file
 
-from support.scoring import draw_weights
+from gdn_patch.qualify.models import draw_weights
 
 SIZES = {
     **{"vocab_size": 256, "hidden_size": 2048, "num_hidden_layers": 8},

@@ -87,5 +87,7 @@ def install():
     attention.use_fused_qk_norm_rope_gate = property(lambda _: False, lambda *_: None)
     gdn = importlib.import_module("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn")
     gdn.QwenGatedDeltaNetAttention._warmup_prefill_kernels = lambda *_: None
+    # That warm-up would have grown the workspace.
+    importlib.import_module("vllm.v1.worker.workspace").WorkspaceManager.lock = lambda _: None
     launch.Launcher._run = _check_and_run_the_reference
     gdn_decode.rings.fold.INTERPRETED = False  # its reference takes a layer at a time

@@ -7,9 +7,9 @@ import torch
 import vllm
 
 import gdn_patch
+from gdn_patch.qualify.driver import Driver
 from gdn_patch.server.vllm import host
 from support import scoring
-from support.driver import Driver
 
 RELEASE = vllm.__version__.rpartition(".")[0]
 SIZES = {
@@ -47,8 +47,8 @@ class Engine(Driver):
 
     def __init__(self, model=MODEL, **options):
         gdn_patch.patch()
-        super().__init__(model, copy.deepcopy(OPTIONS | options))
-        self.model, self.config = model, self.engine.vllm_config
+        super().__init__(vllm.LLM(model, **copy.deepcopy(OPTIONS | options)).llm_engine)
+        self.model = model
         self.layers = host.layers_in(self.config)
 
     def litter(self):

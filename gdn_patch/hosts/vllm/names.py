@@ -63,6 +63,21 @@ WORKER = "vllm.v1.worker.gpu_worker.Worker"
 # Fields of a step's metadata
 CONV_TABLE_FIELDS = ("nums_dict", "batch_ptr", "token_chunk_offset_ptr")
 CHUNK_TABLE_FIELDS = ("chunk_indices", "chunk_offsets")
+DECODE_FIELDS = (
+    *("num_prefills", "num_decodes", "num_decode_tokens", "num_actual_tokens"),
+    *("spec_sequence_masks", "non_spec_state_indices_tensor", "non_spec_query_start_loc"),
+)
+PROMPT_FIELDS = ("num_prefill_tokens", "has_initial_state")
+
+# Fields of the compilation config
+GRAPH_SETTINGS = (
+    *("cudagraph_capture_sizes", "max_cudagraph_capture_size"),
+    *("prefill_cudagraph_capture_token_sizes", "max_prefill_cudagraph_capture_tokens"),
+)
+DECODE_GRAPH_SETTINGS = (
+    *("decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_requests"),
+    "max_decode_cudagraph_capture_tokens",
+)
 
 # In a model's config
 QWEN3_NEXT_TYPE = "qwen3_next"

@@ -21,9 +21,11 @@ class Release(Row):
         since: tuple[int, int],
         modules: Mapping[str, str] | None = None,
         relies_on: Mapping[Feature, tuple[HostCode, ...]] | None = None,
+        structure: Mapping[Feature, tuple[HostCode, ...]] | None = None,
         **changes: Any,
     ) -> "Release":
         """A later row, by what differs."""
         changes["modules"] = {**self.modules, **(modules or {})}
         changes["relies_on"] = {**self.relies_on, **(relies_on or {})}
+        changes["structure"] = {**self.structure, **(structure or {})}
         return replace(self, since=since, **changes)

@@ -1,7 +1,7 @@
 """vLLM 0.18 to 0.34, which keep the features that they have and get no more."""
 
 from ... import features
-from ..table import HostCode, padding_of
+from ..table import HostCode, fields, padding_of, padding_rule, seam
 from . import names
 from .names import CONV, CORE, DECODE, FLASH_BACKEND, PACKED, TOKENS, TRITON_BACKEND
 from .release import Release
@@ -124,6 +124,39 @@ _V0_24 = _V0_23.followed_by(
         *("DeepGemmFp8BlockScaledMMKernel", "FlashInferFp8DeepGEMMDynamicBlockScaledKernel"),
     ),
 )
+
+# For unreviewed code. A comparison shows the rest.
+IN_THE_LAYER = (seam("layer", DECODE), seam("layer", "__init__"), seam("worker", names.WARM_UP))
+_NULL_SLOT = (
+    padding_rule("batch split", "NULL_BLOCK_ID"),
+    padding_rule("metadata", BUILDER.name),
+)
+_IN_THE_CORE = (
+    *(*IN_THE_LAYER, *_NULL_SLOT),
+    seam("layer", CORE, *_CORE.parameters or ()),
+    fields("metadata", "GDNAttentionMetadata", *names.DECODE_FIELDS, *names.PROMPT_FIELDS),
+)
+_STRUCTURE = {
+    features.PACKED_DECODE: (
+        seam("fla", PACKED, *names.PACKED_PARAMETERS),
+        HostCode("layer", PACKED, "callers"),
+        *(padding_rule("fla", PACKED), *_NULL_SLOT),
+    ),
+    features.FUSED_STEP: (*_IN_THE_CORE, padding_rule("conv", CONV)),
+    features.MIXED_BATCHES: (
+        seam("tokens", TOKENS, *names.TOKENS_PARAMETERS),
+        HostCode("layer", TOKENS, "callers"),
+        *(padding_rule("tokens", TOKENS), *_NULL_SLOT),
+    ),
+    features.LEAN_STEP: (
+        *_IN_THE_CORE,
+        seam("layer", names.BACKEND_CHOICE),
+        seam("worker", names.STEP, "self", "scheduler_output"),
+        HostCode("checkpoints", "MambaPrefillCheckpointMetadata", "fields", may_be_absent=True),
+    ),
+    features.ATTENTION: IN_THE_LAYER,
+    features.EXPERTS: (*IN_THE_LAYER, seam(names.MOE_RUNNER, names.MOE_FORWARD)),
+}
 _V0_26 = _V0_24.followed_by(
     (0, 26),
     {
@@ -131,7 +164,9 @@ _V0_26 = _V0_24.followed_by(
         "tokens": f"{NEW_FLA}.fused_sigmoid_gating",
         "post conv": f"{NEW_FLA}.fused_gdn_prefill_post_conv",
         "chunks": f"{NEW_FLA}.chunk",
+        "batch split": "vllm.v1.attention.backends.utils",
     },
+    structure=_STRUCTURE,
 )
 
 ROWS = _V0_18, _V0_19, _V0_20, _V0_22, _V0_23, _V0_24, _V0_26

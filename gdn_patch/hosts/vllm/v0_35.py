@@ -1,9 +1,9 @@
 """vLLM 0.35, the first release that gets every feature."""
 
 from ... import features
-from ..table import HostCode, padding_of
+from ..table import HostCode, padding_of, seam
 from . import names, v0_18
-from .v0_18 import BUILDER, CHECKPOINTS, CONSTRUCTOR, LAYERS, NEW_FLA, WARM_UP
+from .v0_18 import BUILDER, CHECKPOINTS, CONSTRUCTOR, IN_THE_LAYER, LAYERS, NEW_FLA, WARM_UP
 
 _MODULES = {
     "shared expert": "vllm.model_executor.models.qwen3_moe",
@@ -36,7 +36,6 @@ _MODULES = {
     "pages": "vllm.platforms.interface",
     "model config": "vllm.config.model",
     "next model": "vllm.model_executor.models.qwen3_next",
-    "batch split": "vllm.v1.attention.backends.utils",
     "block tables": "vllm.v1.worker.gpu.block_table",
     "arguments": "vllm.engine.arg_utils",
     "parser": "vllm.utils.argparse_utils",
@@ -44,6 +43,7 @@ _MODULES = {
     "metrics": "vllm.v1.metrics.prometheus",
 }
 
+_GRAPH_SETTINGS = *names.GRAPH_SETTINGS, *names.DECODE_GRAPH_SETTINGS
 _CACHE_KEEPERS = (
     HostCode("scheduler", "Scheduler"),
     HostCode("cache", "KVCacheManager"),
@@ -161,6 +161,17 @@ ROW = v0_18.ROWS[-1].followed_by(
             HostCode("arguments", "from_cli_args"),
             HostCode("metrics", names.REGISTRY),
         ),
+    },
+    structure={
+        features.FUSED_NORM: (*IN_THE_LAYER, seam("model", names.NORM_AND_QUANT)),
+        features.LARGER_GRAPHS: (
+            seam("compilation config", "CompilationConfig", *_GRAPH_SETTINGS),
+            seam("config", names.GRAPH_SIZES, "self"),
+            seam("worker", names.MEMORY, "self"),
+        ),
+        features.MERGED_STREAMS: (seam("frontend", names.OUTPUT_HANDLER, "self"),),
+        features.REPORT: IN_THE_LAYER,
+        features.METRICS: (seam("arguments", "from_cli_args"), seam("metrics", names.REGISTRY)),
     },
     binding="v0_35",
 )

@@ -8,19 +8,22 @@ The host and the kernels without rings read a plain state. Where writes are defe
 that they get were folded before the step.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ...features import FUSED_STEP, LEAN_STEP, Feature
+from ...features import FUSED_NORM, FUSED_STEP, LEAN_STEP, Feature
 from ...own_kernels import Ranges, kernels
 from ...verdicts import UNMEASURED
+from .. import checks
+from ..checks import CHECKS
 from ..fallback import attempt
-from ..routing import in_capture
+from ..graphs import in_capture
 from ..states import STATES
-from . import decoding
+from . import decoding, layer_checks
 from . import prompts as prompts_policy
 from .rings import Rings
 from .views import Activations, Decodes, Drafts, Layer, Norm, Prompts, Rows, Step
@@ -83,7 +86,8 @@ class LayerCore:
     def _mixed_step(self, step: Step, prompts: Prompts, x: Activations) -> None:
         rings = self.rings if self.rings and self.rings.deferred_rows(step) else None
         # The prompts go first, as the host's prefill writes all rows of the output.
-        is_lean = self._run_prompts(prompts, x, Rows.PROMPTS if rings else Rows.ALL)
+        beside = None if rings else step.decodes
+        is_lean = self._run_prompts(prompts, beside, x, Rows.PROMPTS if rings else Rows.ALL)
         if not step.decodes:
             return
         if rings:
@@ -102,20 +106,38 @@ class LayerCore:
             self.layer.skip_norm()
         if not prompts:
             return
-        self._run_prompts(prompts, prompted := x.at(drafts.prompt_tokens), Rows.PROMPTS)
+        self._run_prompts(prompts, None, prompted := x.at(drafts.prompt_tokens), Rows.PROMPTS)
         if isinstance(drafts.tokens, Tensor):  # so the parts were copies
             x.out[drafts.tokens], x.out[drafts.prompt_tokens] = drafted.out, prompted.out
 
-    def _run_prompts(self, prompts: Prompts, x: Activations, or_else: Rows) -> bool:
+    def _run_prompts(
+        self, prompts: Prompts, beside: Decodes | None, x: Activations, or_else: Rows
+    ) -> bool:
         """Whether the lean step took them. If not, the host has taken the rows `or_else`."""
-        if is_lean := bool(attempt(LEAN_STEP, self._prefill, prompts, x)):
+        is_lean = bool(attempt(LEAN_STEP, self._wants_prompts, prompts, x))
+        if is_lean and checks.is_needed(LEAN_STEP):
+            kind = attempt(LEAN_STEP, layer_checks.kind_of, self.layer, beside, prompts, x)
+            if kind and attempt(LEAN_STEP, CHECKS.is_due, LEAN_STEP, (self, kind), x.out):
+                self._run_beside_stock(kind, prompts, beside, x, or_else)
+                return False
+            # Its later kinds are compared while serving, so no graph may hold it.
+            is_lean = not in_capture(x.out) and bool(
+                attempt(LEAN_STEP, CHECKS.has_matched, LEAN_STEP, (self, kind), x.out)
+            )
+        if is_lean := is_lean and bool(attempt(LEAN_STEP, self._prefill, prompts, x)):
             self.layer.note_prefilled(prompts.slots)
         else:
             self.layer.run_stock(or_else, x)
         return is_lean
 
     def _norm_is_ours(self) -> bool:
-        return not (self.layer.why_norm_stays or self.layer.norm_is_in_a_graph())
+        """Beside rings, which no comparison covers."""
+        stays = checks.is_needed(FUSED_NORM) or self.layer.why_norm_stays
+        return not (stays or self.layer.norm_is_in_a_graph())
+
+    def _why_uncomparable(self, feature: Feature) -> str | None:
+        has_more = checks.is_needed(feature) and not self.rings and len(self.layer.cache()) > 2
+        return "a slot holds more than a conv's history and a state" if has_more else None
 
     # With rings. No kernel of the host's could take over from these, so `try_rings` comes first.
 
@@ -163,20 +185,34 @@ class LayerCore:
     # The fused step
 
     def _fuse(self, decodes: Decodes, x: Activations) -> bool:
-        layer, plan = self.layer, self.fused
+        layer = self.layer
         if not layer.may_bypass(FUSED_STEP):
             return False
-        if not self._has_planned_fused and not in_capture(x.out):
+        if is_first := not self._has_planned_fused and not in_capture(x.out):
             self._has_planned_fused = True
             self.fused = _unless_refused(FUSED_STEP, self._plan_fused(decodes.slots, x))
-            return False  # so that the separate kernels are compiled too
-        if not plan or decodes.rows > len(plan.workspace):
+        if not (plan := self.fused) or decodes.rows > (most := len(plan.workspace)):
             return False
         if plan.with_norm and layer.norm_is_in_a_graph():
             return False
-        self._decode(decodes, x, plan.workspace, plan.with_norm)
-        if plan.with_norm:
-            layer.skip_norm()
+
+        def ours(decodes: Decodes, x: Activations, with_norm: bool = False) -> None:
+            self._decode(decodes, x, plan.workspace, with_norm)
+            if with_norm:
+                layer.skip_norm()
+
+        def compare_decodes() -> None:
+            layer_checks.compare_decodes(layer, decodes, x, most, ours)
+
+        def compare_norms() -> None:
+            layer_checks.compare_norms(layer, decodes, x, functools.partial(ours, with_norm=True))
+
+        if not CHECKS.allows(FUSED_STEP, self, x.out, compare_decodes):
+            return False
+        with_norm = plan.with_norm and CHECKS.allows(FUSED_NORM, self, x.out, compare_norms)
+        if is_first:
+            return False  # so that the separate kernels are compiled too
+        ours(decodes, x, with_norm)
         return True
 
     def _decode(self, decodes: Decodes, x: Activations, workspace: Tensor, with_norm: bool) -> None:
@@ -197,7 +233,7 @@ class LayerCore:
         layer, facts = self.layer, self.layer.facts
         if layer.host_replays:
             return f"{STATES.host.title}'s replay has its own kernel"
-        if why := decoding.why_not_fused(facts):
+        if why := decoding.why_not_fused(facts) or self._why_uncomparable(FUSED_STEP):
             return why
         with_norm = not (why := layer.why_norm_stays)
         if not (rows := decoding.most_fused_rows(facts, like.device, with_norm)):
@@ -214,22 +250,40 @@ class LayerCore:
 
     # The lean step
 
-    def _prefill(self, prompts: Prompts, x: Activations) -> bool:
+    def _wants_prompts(self, prompts: Prompts, x: Activations) -> bool:
         layer, plan = self.layer, self.lean
         if not plan or not layer.may_bypass(LEAN_STEP):
             return False
         if STATES.warming_up and not in_capture(x.out):
             # The host sizes its cache by these steps and compiles its kernels in them. It may get
             # any later step back, so it takes this one, after ours has run on padding.
-            self._prefill_with(prompts._replace(slots=torch.full_like(prompts.slots, _PADDING)), x)
+            self._prefill(prompts._replace(slots=torch.full_like(prompts.slots, _PADDING)), x)
             return False
         wins = plan.wins.at(prompts.rows * layer.facts.shape.HV)
-        if not wins or prompts_policy.host_is_faster(layer.facts, prompts):
-            return False
-        self._prefill_with(prompts, x)
-        return True
+        return wins and not prompts_policy.host_is_faster(layer.facts, prompts)
 
-    def _prefill_with(self, prompts: Prompts, x: Activations) -> None:
+    def _run_beside_stock(
+        self,
+        kind: layer_checks.PromptKind,
+        prompts: Prompts,
+        beside: Decodes | None,
+        x: Activations,
+        rows: Rows,
+    ) -> None:
+        """The host's result counts."""
+
+        def ours(decodes: Decodes | None, prompts: Prompts) -> None:
+            self._prefill(prompts, x)
+            if decodes:
+                self._decode_beside_prompts(decodes, x)
+
+        with checks.observing_stock():
+            shadow = attempt(LEAN_STEP, layer_checks.Shadow, self.layer, beside, prompts, x, ours)
+            self.layer.run_stock(rows, x)
+        if shadow:
+            CHECKS.judge(LEAN_STEP, (self, kind), functools.partial(shadow.compare, kind))
+
+    def _prefill(self, prompts: Prompts, x: Activations) -> bool:
         kernels.prefill_step(
             *x[:3],
             out=x.out,
@@ -241,6 +295,7 @@ class LayerCore:
             **self.layer.recurrence(),
             **self.layer.conv(),
         )
+        return True
 
     def _decode_beside_prompts(self, decodes: Decodes, x: Activations) -> bool:
         if not (plan := self.lean) or self.layer.host_replays:
@@ -252,14 +307,14 @@ class LayerCore:
 
     def _plan_lean(self, x: Activations) -> _LeanPlan | str:
         facts, x = self.layer.facts, x.at(slice(1))
-        if why := prompts_policy.why_not(facts):
+        if why := prompts_policy.why_not(facts) or self._why_uncomparable(LEAN_STEP):
             return why
         if not any((wins := prompts_policy.wins(facts, x.out.device)).values):
             return f"{UNMEASURED}. {LEAN_STEP.switch}=1 turns it on"
         zeros = x.out.new_zeros(2, dtype=torch.int32)
         slots, is_false = zeros[:1] + _PADDING, zeros[:1] > 0
         plan = _LeanPlan(wins, zeros.new_zeros(2, facts.shape.H))
-        self._prefill_with(Prompts(1, 0, slots, zeros, is_false), x)
+        self._prefill(Prompts(1, 0, slots, zeros, is_false), x)
         if not self.layer.host_replays:
             self._decode(Decodes(1, slots, is_false), x, plan.workspace, with_norm=False)
         STATES.say_once("runs steps that hold a prompt through its lean step")

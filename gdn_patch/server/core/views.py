@@ -1,6 +1,8 @@
 """A host's layer, step and engine, as the core sees them. Tensors are the host's own."""
 
 import enum
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypedDict
 
@@ -56,6 +58,13 @@ class Step(NamedTuple):
     decodes: Decodes | None = None
     prompts: Prompts | None = None
     drafts: Drafts | None = None
+
+
+class RowKinds(NamedTuple):
+    """Those that a step has, of the rows that are easily taken for others."""
+
+    resumed_prompt: bool
+    new_single_token: bool
 
 
 class Rows(enum.Enum):
@@ -157,6 +166,20 @@ class Layer(Protocol):
     def note_prefilled(self, slots: Tensor) -> None: ...
 
     def run_stock(self, rows: Rows, x: Activations) -> None: ...
+
+    # For comparisons with stock
+
+    def scheduled_rows(self) -> RowKinds:
+        """In this step, as the scheduler has it: asking the GPU would stall each step."""
+
+    def rehearsing(self, pools: Sequence[Tensor], slots: Tensor) -> AbstractContextManager[None]:
+        """This step is a decode of these slots, in a made-up conv history and state."""
+
+    def cache(self) -> Sequence[Tensor]:
+        """The conv's history, the state, and any rings."""
+
+    def run_whole(self, hidden: Tensor, core: Callable[[Activations], None]) -> Tensor:
+        """From projection to projection, around this core. The ranks' results are not summed."""
 
 
 Wish = Literal["yes", "no", "unsaid", "unknown"]  # the user's, as to the host's flag for rings

@@ -1,5 +1,6 @@
 """Paged attention, behind the functions that vLLM's Triton and FlashAttention backends call."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -10,14 +11,16 @@ from ...features import ATTENTION
 from ...hosts.vllm import names
 from ...own_kernels import Gpu, always, kernels
 from ...verdicts import UNDECIDED, Verdict
-from .. import patching, plugins
+from .. import checks, patching, plugins
+from ..checks import CHECKS
 from ..core import attention as policy
 from ..core.attention import Site, Wins
 from ..fallback import attempt
+from ..graphs import in_capture
 from ..patching import Function
-from ..routing import Arguments, in_capture, runs_triton, why_invariance_forbids
+from ..routing import Arguments, kind_of, runs_triton, why_invariance_forbids
 from ..states import STATES
-from . import host
+from . import attention_check, host
 from .facts import Start
 
 _schedules = kernels.attention.schedules
@@ -29,6 +32,7 @@ _warmed: set[object] = set()
 _NEEDED = frozenset(("q", "k", "v", "out", "cu_seqlens_q", "max_seqlen_q", "seqused_k"))
 _READ = _NEEDED | {"block_table", "softmax_scale", "causal", "window_size", "sinks", "s_aux"}
 _READ |= {"q_descale", "k_descale", "v_descale"}
+_OF_A_KIND = sorted(_READ - {"max_seqlen_q"})
 _STEERING = {  # only the host's own kernels
     *("max_seqlen_k", "seq_threshold_3D", "num_par_softmax_segments", "softmax_segm_output"),
     *("softmax_segm_max", "softmax_segm_expsum", "use_td", "window_aware_segments"),
@@ -98,6 +102,11 @@ def _take(name: str, stock: Function, call: Arguments) -> bool:
         wins = sites[site] = _first_call(name, stock, site, q.device)
     variant = _schedules.variant_for(call["max_seqlen_q"])
     is_ours = wins[variant].at(len(call["seqused_k"]))
+
+    if checks.is_needed(ATTENTION) and True in policy.takers(wins):
+        kind = site, kind_of({name: call.get(name) for name in _OF_A_KIND})
+        compare = functools.partial(attention_check.compare, stock, _run, call, wins)
+        is_ours = CHECKS.allows(ATTENTION, kind, q, compare) and is_ours
 
     # Either may get a later step, so the warm-up compiles and measures both. They write only `out`.
     if STATES.warming_up or (site, variant) not in _warmed:

@@ -5,6 +5,7 @@ worker can try our kernels and count its memory first, and a no leaves the start
 """
 
 import logging
+import os
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...features import DEFERRED_WRITES
+from ... import settings
+from ...features import DEFERRED_WRITES, SPECULATION
 from ...hosts.vllm import names
 from ...own_kernels import kernels
 from ...verdicts import Verdict
@@ -27,7 +29,9 @@ from .layer import LayerView, give_rings
 from .pages import Page
 
 
-def _refusal_besides_drafts(_: Function, config: Any, beta_scale: float = 1.0) -> str | None:
+def _refusal_besides_drafts(stock: Function, config: Any, beta_scale: float = 1.0) -> str | None:
+    if not STATES.has(SPECULATION):
+        return stock(config, beta_scale)
     return facts.layers_refusal(config, beta_scale)
 
 
@@ -72,6 +76,8 @@ def _prepare(
         rings.window = engine.window
     else:
         rings.fewest_rows = deferring.fewest_rows(engine.layer, gpu) or 1
+        if settings.QUALIFYING in os.environ:  # its scenarios have few rows
+            rings.fewest_rows = min(rings.fewest_rows, 4)
     page = host.binding().page(pages.with_rings(layer), config)
     _Trial(layer, page, device).run(rings)
     least = workers.least_cache_bytes(config, workers.block_for(config, page.size))

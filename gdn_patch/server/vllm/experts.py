@@ -12,13 +12,14 @@ from ...features import EXPERTS
 from ...hosts.vllm import names
 from ...own_kernels import Gpu, Ranges, always, kernels
 from ...verdicts import UNDECIDED, Verdict
-from .. import patching, plugins
+from .. import checks, patching, plugins
+from ..checks import CHECKS
 from ..core import experts as policy
 from ..fallback import or_stock
 from ..patching import Function
 from ..routing import runs_triton, why_invariance_forbids
 from ..states import STATES
-from . import host
+from . import experts_check, host
 from .facts import Start
 
 
@@ -52,10 +53,15 @@ def _run(layer: expert_layer.Layer, x: Tensor, logits: Tensor, apart: bool) -> A
     return out if shared_out is None else (shared_out, out)
 
 
+def _stock_forward() -> Function:
+    owner = host.class_with(names.MOE_RUNNER, names.MOE_FORWARD)
+    return patching.stock_of(owner, names.MOE_FORWARD)
+
+
 def _bypassed(runner: Any) -> dict[str, Any]:
-    owner, routed = host.class_with(names.MOE_RUNNER, names.MOE_FORWARD), runner.routed_experts
+    routed = runner.routed_experts
     return {
-        names.MOE_FORWARD: patching.stock_of(owner, names.MOE_FORWARD),
+        names.MOE_FORWARD: _stock_forward(),
         **plugins.methods(runner.router, "select_experts", "_compute_routing"),
         **plugins.methods(routed, "forward_modular"),
         **plugins.methods(routed.quant_method, "apply"),
@@ -75,7 +81,7 @@ def _first_call(runner: Any, x: Tensor, logits: Tensor) -> _Decision:
         STATES.say_once(f"takes small batches of {layer.site.shape} from {layer.site.rival}")
         for apart in (True, False):  # so that both are compiled in the warm-up
             _run(layer, x[:1], logits[:1], apart)
-        if runner.routed_scaling_factor == 1:
+        if runner.routed_scaling_factor == 1 and not checks.is_needed(EXPERTS):
             # vLLM's torch operator must return the two parts, and adding them would be a launch.
             summed = or_stock(EXPERTS)(lambda _, x, y, z, *__: _take(runner, x, y, z, apart=False))
             patching.replace_on(runner, "_forward_entry", summed)
@@ -90,7 +96,16 @@ def _take(runner: Any, x: Tensor, logits: Tensor, shared_input: Tensor | None, a
         if _DECISION not in kept:
             kept[_DECISION] = _Decision()  # in case the next line raises
             kept[_DECISION] = _first_call(runner, x, logits)
-        if not kept[_DECISION].wins.at(len(x)):
+        wins = kept[_DECISION].wins
+        if checks.is_needed(EXPERTS) and True in wins.values:
+            call = experts_check.Call(runner, x, logits, shared_input is not None)
+
+            def compare() -> None:
+                experts_check.compare(call, _stock_forward(), _run, wins)
+
+            if not CHECKS.allows(EXPERTS, runner, x, compare):
+                return NotImplemented
+        if not wins.at(len(x)):
             return NotImplemented
         if shared_input is not None and not shared_input.is_set_to(x):
             return NotImplemented

@@ -49,6 +49,8 @@ def publish(verdicts: Mapping[str, Verdict]) -> None:
             "features": [[name, found.state, found.reason] for name, found in verdicts.items()],
             "fallbacks": len(STATES.fallbacks),
             "lost": sorted(STATES.locked_out | STATES.fallbacks | asked_in_vain),
+            "unreviewed": STATES.standings(verdicts),
+            "in use": STATES.in_use(verdicts),
         }
         with contextlib.suppress(OSError), file.open("ab", buffering=0) as appended:
             appended.write(f"{json.dumps(report)}\n".encode())
@@ -68,6 +70,14 @@ class _Collector:
         for feature in sorted({tuple(f) for report in reports for f in report["features"]}):
             info.add_metric([__version__, *feature], 1)
         yield info
+        unreviewed = families.GaugeMetricFamily(
+            "gdn_decode_unreviewed",
+            "Features on code of vLLM's that gdn-decode has not reviewed.",
+            labels=["feature", "standing"],
+        )
+        for labelled in sorted({pair for r in reports for pair in r["unreviewed"].items()}):
+            unreviewed.add_metric(labelled, 1)
+        yield unreviewed
         yield families.CounterMetricFamily(
             "gdn_decode_fallbacks",
             "Parts of gdn-decode that failed or left calls to vLLM, summed over the workers.",
@@ -85,13 +95,13 @@ def _register(registry: Any) -> None:
     registry.register(_Collector())
 
 
-def _read_flags(stock: Function, owner: type, args: Any) -> Any:
+def _read_flags(stock: Function, *arguments: Any, **named: Any) -> Any:
     attempt(METRICS, make_file)
-    return stock(owner, args)
+    return stock(*arguments, **named)
 
 
-def _get_registry(stock: Function) -> Any:
-    attempt(METRICS, _register, registry := stock())
+def _get_registry(stock: Function, *arguments: Any, **named: Any) -> Any:
+    attempt(METRICS, _register, registry := stock(*arguments, **named))
     return registry
 
 

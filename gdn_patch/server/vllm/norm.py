@@ -1,6 +1,8 @@
 """The gated norm, which the layer runs right after its core, and our kernels may run instead."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -13,11 +15,17 @@ from ..routing import why_invariance_forbids
 from ..states import STATES
 
 _NORM = "_fused_gdn_gated_rms_norm"  # the layer's attribute
+_UNCOVERED = "this vLLM's is not covered"
 
 
 def why_it_stays(layer: Any) -> str | None:
-    if not STATES.has(FUSED_NORM):
-        return "this vLLM's is not covered"
+    try:
+        return _why_it_stays(layer) if STATES.has(FUSED_NORM) else _UNCOVERED
+    except AttributeError:  # in unreviewed code
+        return _UNCOVERED
+
+
+def _why_it_stays(layer: Any) -> str | None:
     model: Any = sys.modules.get(STATES.row.modules["model"])
     if (
         not model
@@ -59,3 +67,13 @@ def skip_next(layer: Any) -> None:
         return out
 
     attributes[_NORM] = already_normed
+
+
+@contextlib.contextmanager
+def restored(layer: Any) -> Iterator[None]:
+    """Unreviewed code may never call the norm that `skip_next` has replaced."""
+    stock = vars(layer)[_NORM]
+    try:
+        yield
+    finally:
+        vars(layer)[_NORM] = stock

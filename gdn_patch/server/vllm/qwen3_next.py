@@ -4,9 +4,11 @@ import dataclasses
 from types import ModuleType
 from typing import Any
 
+from ...features import NEXT_REPLAY
 from ...hosts.vllm import names
 from .. import patching
 from ..patching import Function
+from ..states import STATES
 
 
 def admit(model_config: Any) -> None:
@@ -18,7 +20,7 @@ def admit(model_config: Any) -> None:
 
 def _update_config(stock: Function, owner: type, config: Any) -> None:
     stock(owner, config)
-    if config.cache_config.use_replayssm:
+    if config.cache_config.use_replayssm and STATES.has(NEXT_REPLAY):
         admit(config.model_config)
 
 

@@ -12,6 +12,14 @@ from .. import function_named
 from ..states import STATES
 from . import facts, host, metrics
 
+_STANDINGS = {
+    "passed": "matched stock",
+    "pending": "to be compared at first use",
+    "failed": "withdrawn",
+    "qualified": "passed `qualify`",
+    "setting": "only settings and reports",
+}
+
 
 def decided(features: Sequence[Feature], start: facts.Start, gpu: Gpu | None) -> dict[str, Verdict]:
     return {
@@ -42,5 +50,8 @@ def log_block(worker: Any) -> None:
         for line, verdict in zip(verdicts.lines(found), found.values(), strict=True):
             level = logging.WARNING if verdict.warns else logging.INFO
             STATES.log.log(level, "gdn-decode | %s", line)
+        for standing, heading in _STANDINGS.items():
+            if some := [name for name, x in STATES.standings(found).items() if x == standing]:
+                STATES.log.info("gdn-decode | unreviewed code, %s: %s", heading, ", ".join(some))
     STATES.on_change = lambda: metrics.publish(verdicts_for(engine, gpu))
     STATES.on_change()

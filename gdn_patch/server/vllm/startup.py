@@ -7,6 +7,7 @@ from typing import Any
 from ... import features, verdicts
 from ...hosts.vllm import names
 from .. import patching
+from ..checks import CHECKS
 from ..fallback import attempt
 from ..patching import Function
 from ..states import STATES
@@ -17,7 +18,8 @@ def _after_loading(
     stock: Function, vllm_config: Any, model: Any, encoder_cache: Any, device: Any
 ) -> Any:
     """The runner makes its model state once the weights are loaded, and before any cache."""
-    if not host.layers_in(vllm_config):
+    wanted = map(STATES.has, (features.DEFERRED_WRITES, features.REPEATED_STEPS))
+    if not (any(wanted) and host.layers_in(vllm_config)):
         return stock(vllm_config, model, encoder_cache, device)
     from . import model_state
 
@@ -43,6 +45,7 @@ def _warm_up(stock: Function, worker: Any, *arguments: Any, **named: Any) -> Any
         result = stock(worker, *arguments, **named)
     finally:
         STATES.warming_up = STATES.gathering = False
+        CHECKS.release_memory()
     if STATES.has(features.REPORT) and STATES.has_gdn_layers:
         attempt(features.REPORT, report.log_block, worker)
         verdicts.refuse_if_strict(os.environ, STATES.warnings)

@@ -4,6 +4,7 @@ The layers of a cache group share their metadata, so each result is kept on it.
 """
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,12 +13,14 @@ import torch
 
 from ...hosts.vllm import names
 from ..core.views import Decodes, Drafts, Prompts, Rows, Step
+from ..states import STATES
 
 T = TypeVar("T")
+_OURS = "_gdn_decode_"
 
 
 def _kept(make: Callable[..., T]) -> Callable[..., T]:
-    name = f"_gdn_decode_{make.__name__}"
+    name = f"{_OURS}{make.__name__}"
 
     @functools.wraps(make)
     def get(metadata: Any, *others: Any) -> T:
@@ -65,6 +68,42 @@ def view_of(metadata: Any) -> Step:
         _prompts(metadata) if metadata.num_prefills else None,
         None if metadata.spec_sequence_masks is None else _drafts(metadata),
     )
+
+
+def defaults_of(owner: Any) -> dict[str, Any]:
+    """Of a dataclass's fields."""
+    fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
+    made = {f.name: f.default_factory() for f in fields if callable(f.default_factory)}
+    return {field.name: field.default for field in fields} | made
+
+
+def _unknown_field(owner: Any) -> str | None:
+    for name in sorted(vars(owner).keys() - STATES.known_fields):
+        value, default = vars(owner)[name], defaults_of(owner).get(name)
+        is_off = type(value) is type(default) and not torch.is_tensor(value) and value == default
+        if not (is_off or name.startswith(_OURS)):
+            return name
+    return None
+
+
+@_kept
+def unknown_field(metadata: Any) -> str | None:
+    """One that no tested release has, and that is off its default."""
+    checkpoint = getattr(metadata, "checkpoint", None)
+    return _unknown_field(metadata) or (checkpoint and _unknown_field(checkpoint))
+
+
+def made_up_decodes(like: Any, slots: torch.Tensor) -> Any:
+    """It loses all other tables, which may name slots that a made-up pool lacks."""
+    made, rows = copy.copy(like), len(slots)
+    vars(made).clear()
+    for name, value in vars(like).items():
+        if not name.startswith(_OURS):
+            vars(made)[name] = None if torch.is_tensor(value) else value
+    made.num_decodes = made.num_decode_tokens = made.num_actual_tokens = rows
+    made.non_spec_state_indices_tensor = slots
+    made.non_spec_query_start_loc = torch.arange(rows + 1).to(slots)
+    return made
 
 
 @_kept

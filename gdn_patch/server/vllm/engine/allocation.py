@@ -14,7 +14,7 @@ from ... import patching, plugins
 from ...fallback import attempt
 from ...patching import Function, Hook
 from ...states import STATES
-from .. import host
+from .. import host, qualified
 
 _QUIET = "_gdn_decode_quiet"  # on a request: (a block's start, its end, the number of hashes)
 _NEVER = 0, 0, 0
@@ -63,6 +63,7 @@ def shorten(manager: Any) -> None:
 
 def _construct(stock: Function, scheduler: Any, *arguments: Any, **named: Any) -> None:
     stock(scheduler, *arguments, **named)
+    qualified.admit(scheduler.vllm_config.model_config)
     if host.is_served(scheduler.vllm_config):
         attempt(QUIET_ALLOCATION, shorten, scheduler.kv_cache_manager)
 

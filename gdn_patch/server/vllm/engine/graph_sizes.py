@@ -24,20 +24,13 @@ from .. import facts, host, workers
 # A step is padded to the next one. Matrix products go by tiles of about 128 rows anyway.
 SIZES = (8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, *range(512, 2049, 128))
 
-_SIZE_SETTINGS = (
-    *("cudagraph_capture_sizes", "max_cudagraph_capture_size"),
-    *("prefill_cudagraph_capture_token_sizes", "max_prefill_cudagraph_capture_tokens"),
-)
-_DECODE_SETTINGS = (
-    *("decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_requests"),
-    "max_decode_cudagraph_capture_tokens",
-)
 # On the compilation config, which is pickled for the workers
 _STOCK = "_gdn_decode_stock_sizes"  # while ours are in their place
 _WHY_NOT = "_gdn_decode_why_no_graphs"  # empty if sizes were added
 
 SPARE_BYTES = 4 << 30  # for all graphs, ours and vLLM's, and for a step's scratch memory
 COST_BYTES = 1 << 30  # of ours
+UNREVIEWED_COST_BYTES = 3 << 30  # with attention's scratch memory for them
 _FAILED = "a check failed, as logged above"
 
 
@@ -69,15 +62,15 @@ def _add_sizes(config: Any) -> str:
     if not (added := [size for size in SIZES if prefill[-1] < size <= most]):
         return "vLLM's own are as large"
     every = sorted({*compilation.cudagraph_capture_sizes, *added})
-    sizes = every, every[-1], prefill + added, added[-1]
-    vars(compilation)[_STOCK] = _swap(compilation, dict(zip(_SIZE_SETTINGS, sizes, strict=True)))
+    sizes = zip(names.GRAPH_SETTINGS, (every, every[-1], prefill + added, added[-1]), strict=True)
+    vars(compilation)[_STOCK] = _swap(compilation, dict(sizes))
     return ""
 
 
-def _settle_sizes(stock: Function, config: Any) -> None:
-    compilation = config.compilation_config
-    untouched = all(getattr(compilation, x) is None for x in (*_SIZE_SETTINGS, *_DECODE_SETTINGS))
-    stock(config)
+def _settle_sizes(stock: Function, config: Any, *others: Any, **named: Any) -> None:
+    every = *names.GRAPH_SETTINGS, *names.DECODE_GRAPH_SETTINGS
+    untouched = all(getattr(config.compilation_config, name) is None for name in every)
+    stock(config, *others, **named)
     why = (
         attempt(LARGER_GRAPHS, _add_sizes, config)
         if untouched
@@ -111,23 +104,21 @@ def _why_this_worker_cannot(worker: Any, for_cache: int) -> str:
     return f"they need {SPARE_BYTES >> 30} GiB of memory to spare" if spare < SPARE_BYTES else ""
 
 
-def _measure_memory(stock: Function, worker: Any) -> int:
+def _measure_memory(stock: Function, worker: Any, *others: Any, **named: Any) -> int:
     config = worker.vllm_config
     compilation = config.compilation_config
     if _STOCK not in vars(compilation):
-        return stock(worker)
+        return stock(worker, *others, **named)
     larger = _swap(compilation, vars(compilation).pop(_STOCK))
-    for_cache = stock(worker)
+    for_cache = stock(worker, *others, **named)
     why = attempt(LARGER_GRAPHS, _why_this_worker_cannot, worker, for_cache)
     # They capture together. So each votes, even one whose stage has no GDN layer.
     if not workers.all_agree(why == "", "world"):
         STATES.withdraw(LARGER_GRAPHS, _FAILED if why is None else why or "another worker cannot")
         return for_cache
     # Full graphs stay as narrow as attention's builders are told.
-    widest, given = (
-        compilation.max_cudagraph_capture_size,
-        getattr(compilation, _DECODE_SETTINGS[2]),
-    )
+    widest = compilation.max_cudagraph_capture_size
+    given = compilation.max_decode_cudagraph_capture_tokens
     compilation.max_decode_cudagraph_capture_tokens = min(given or widest, widest)
     vars(compilation)[_STOCK] = _swap(compilation, larger)
     STATES.say_once(
@@ -135,8 +126,9 @@ def _measure_memory(stock: Function, worker: Any) -> int:
         f"tokens. Set any graph size, or {settings.LEAN_STEP}=0, to prevent that"
     )
     # An extensible cache is sized later, from what the graphs have left.
-    sized_now = not (_has_fixed_cache(config) or config.cache_config.enable_extensible_kv_cache)
-    return for_cache - COST_BYTES * sized_now
+    is_extensible = getattr(config.cache_config, "enable_extensible_kv_cache", False)
+    cost = UNREVIEWED_COST_BYTES if LARGER_GRAPHS.name in STATES.unreviewed else COST_BYTES
+    return for_cache - cost * (not (_has_fixed_cache(config) or is_extensible))
 
 
 def _make_builders(
@@ -153,8 +145,9 @@ def _make_builders(
 
 def install_in_worker(worker: ModuleType) -> None:
     patching.replace(patching.class_with(worker, names.MEMORY), names.MEMORY, _measure_memory)
-    groups = host.class_with("attention groups", names.BUILDERS)
-    patching.replace(groups, names.BUILDERS, _make_builders)
+    if LARGER_GRAPHS.name not in STATES.unreviewed:  # there it changes only public settings
+        groups = host.class_with("attention groups", names.BUILDERS)
+        patching.replace(groups, names.BUILDERS, _make_builders)
 
 
 def decide(engine: facts.Engine, gpu: Gpu | None) -> Verdict:

@@ -12,6 +12,7 @@ from ....features import LATE_TABLES
 from ....hosts.vllm import names
 from ... import patching, plugins
 from ...patching import Function, Hook
+from ...states import STATES
 from .. import host
 from ..layer import view_of
 from ..steps import Later
@@ -41,7 +42,8 @@ def install(_: ModuleType) -> None:
     builder_class = host.class_with("metadata", names.CHUNK_TABLES)
 
     def build(stock: Function, builder: Any, *arguments: Any, **named: Any) -> Any:
-        token = _postponing.set(type(builder) is builder_class and _all_readers_fill_in(builder))
+        is_ours = STATES.has(LATE_TABLES) and type(builder) is builder_class
+        token = _postponing.set(is_ours and _all_readers_fill_in(builder))
         try:
             return stock(builder, *arguments, **named)
         finally:

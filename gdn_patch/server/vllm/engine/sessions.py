@@ -7,15 +7,18 @@ history stands at an offset that only a speculative step applies. Neither can be
 from types import ModuleType
 from typing import Any
 
+from ....features import SPECULATION
 from ....hosts.vllm import names
 from ... import patching
 from ...patching import Function
-from .. import host
+from ...states import STATES
+from .. import host, qualified
 
 
 def _resume(stock: Function, scheduler: Any, session: Any, update: Any) -> bool:
     resumes, config = stock(scheduler, session, update), scheduler.vllm_config
-    if resumes and config.speculative_config and host.is_served(config):
+    qualified.admit(config.model_config)
+    if resumes and config.speculative_config and STATES.has(SPECULATION) and host.is_served(config):
         scheduler._free_request_blocks(session)  # the prefix cache gives most of them back
         scheduler.encoder_cache_manager.free(session)
         session.num_computed_tokens = 0

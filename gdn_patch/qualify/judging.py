@@ -1,0 +1,58 @@
+"""From two engines' errors to a verdict on each scenario."""
+
+import math
+from statistics import fmean, median
+from typing import Literal, NamedTuple
+
+from .runs import Run
+from .scenarios import SCENARIOS, seeded_sampling
+
+# Our errors may be so many times stock's. Stock is scored by its own kernels, whose rounding then
+# cancels in part, so some steps of the model's dtype come on top.
+_MEAN_FACTOR, _MEAN_STEPS = 2, 2
+_WORST_FACTOR, _WORST_STEPS = 4, 8
+_TOO_NOISY = 0.25
+
+
+class Outcome(NamedTuple):
+    state: Literal["same", "differs", "untested", "skipped"]
+    why: str
+
+
+def _summary(errors: list[float]) -> tuple[float, float]:
+    finite = [error if math.isfinite(error) else math.inf for error in errors] or [math.inf]
+    return fmean(finite), max(finite)
+
+
+def _by_errors(name: str, stock: Run, usual: tuple[float, float]) -> Outcome:
+    mean, worst = _summary(stock.scores[name])
+    own_mean, own_worst = map(max, _summary(stock.scenarios[name]["errors"]), usual)
+    said = f"error {mean:.4f}, at most {worst:.3f}; stock's {own_mean:.4f} and {own_worst:.3f}"
+    if usual[0] > _TOO_NOISY or not math.isfinite(own_mean):
+        return Outcome("untested", f"stock disagrees with itself: {said}")
+    is_close = mean <= _MEAN_FACTOR * own_mean + _MEAN_STEPS * stock.rounding
+    is_close &= worst <= _WORST_FACTOR * own_worst + _WORST_STEPS * stock.rounding
+    return Outcome("same" if is_close else "differs", said)
+
+
+def _outcome(name: str, ours: Run, stock: Run, usual: tuple[float, float]) -> Outcome:
+    if name not in stock.scenarios:
+        why = "stock did not get through it"
+        return Outcome("skipped" if SCENARIOS[name].is_optional else "untested", why)
+    if name not in ours.scenarios:
+        return Outcome("differs" if name == ours.stage else "untested", "only stock got through it")
+    if (found := _by_errors(name, stock, usual)).state != "same":
+        return found
+    count, stocks_count = (run.scenarios[name]["count"] for run in (ours, stock))
+    if SCENARIOS[name].run is seeded_sampling:
+        return found if count >= stocks_count else Outcome("differs", "a seed gave two answers")
+    return Outcome("untested", "its case did not come about") if count == 0 else found
+
+
+def outcomes(ours: Run, stock: Run) -> dict[str, Outcome]:
+    """A short scenario may happen to round well in stock, so its usual errors count too."""
+    summaries = [_summary(found["errors"]) for found in stock.scenarios.values()] or [(0.0, 0.0)]
+    means, worsts = zip(*summaries, strict=True)
+    return {
+        name: _outcome(name, ours, stock, (median(means), median(worsts))) for name in stock.todo
+    }
