@@ -76,8 +76,8 @@ def _prepare(
         rings.window = engine.window
     else:
         rings.fewest_rows = deferring.fewest_rows(engine.layer, gpu) or 1
-        if settings.QUALIFYING in os.environ:  # its scenarios have few rows
-            rings.fewest_rows = min(rings.fewest_rows, 4)
+        if settings.QUALIFYING in os.environ:  # its scenarios have batches on both sides
+            rings.fewest_rows = 4
     page = host.binding().page(pages.with_rings(layer), config)
     _Trial(layer, page, device).run(rings)
     least = workers.least_cache_bytes(config, workers.block_for(config, page.size))
