@@ -82,7 +82,7 @@ def steps(total: int) -> Iterator[Callable[[str], None]]:
         def begin(text: str) -> None:
             bar.update(task, description=escape(text), completed=(done := next(begun)))
             if bar.disable:
-                _err.print(f"[{done + 1}/{total}] {text}", soft_wrap=True)
+                _err.print(f"[{done + 1}/{max(total, done + 1)}] {text}", soft_wrap=True)
 
         yield begin
 

@@ -47,9 +47,9 @@ class Layer(NamedTuple):
 
 
 def _require_class(instance: object, *known: str) -> None:
-    """A subclass, or a plugin's namesake, may compute anything."""
+    """A subclass, or a plugin's namesake, may compute anything. Without names, any of vLLM's."""
     kind = type(instance)
-    if kind.__name__ not in known or not kind.__module__.startswith("vllm."):
+    if (known and kind.__name__ not in known) or not kind.__module__.startswith("vllm."):
         raise UnreadableError(f"it does not read a layer with a {kind.__name__}")
 
 
@@ -134,18 +134,21 @@ def _gate(layer: Any) -> torch.Tensor | None:
     return _linear(layer)[0]
 
 
-def _shared(mlp: Any, release: Release) -> dict[str, Any]:
+def _shared(mlp: Any, fp8_linears: tuple[str, ...]) -> dict[str, Any]:
     _require_class(mlp, *names.SHARED_EXPERTS)
     if mlp.down_proj.reduce_results:
         raise UnreadableError("it does not serve a shared expert that sums over ranks by itself")
-    w13, w13_scale = _linear(mlp.gate_up_proj, release.fp8_linears)
-    w2, w2_scale = _linear(mlp.down_proj, release.fp8_linears)
+    w13, w13_scale = _linear(mlp.gate_up_proj, fp8_linears)
+    w2, w2_scale = _linear(mlp.down_proj, fp8_linears)
     experts = kernels.Experts(w13, w2, w13_scale, w2_scale)
     return {"shared": experts, "shared_gate": _gate(mlp.expert_gate)}
 
 
-def read(runner: Any, release: Release) -> Layer:
-    """Not to be kept: vLLM may reload the weights, or start to record the routing."""
+def read(runner: Any, release: Release, is_compared: bool = False) -> Layer:
+    """Not to be kept: vLLM may reload the weights, or start to record the routing.
+
+    A comparison with stock shows how FP8 weights lie, so then their kernel may have any name.
+    """
     _require_plain(runner)
     experts, backend = _routed(runner.routed_experts)
     weights = {
@@ -156,7 +159,9 @@ def read(runner: Any, release: Release) -> Layer:
     }
     shared_inner = 0
     if runner._shared_experts is not None:
-        weights |= _shared(runner._shared_experts._layer, release)
+        weights |= _shared(
+            runner._shared_experts._layer, () if is_compared else release.fp8_linears
+        )
         shared_inner = weights["shared"].w2.shape[1]
         if weights["activation"] != "silu":
             raise UnreadableError("it gives the shared expert the routed ones' activation")

@@ -26,7 +26,7 @@ def run_with(ended=NAMES, errors=(0.01, 0.02), scores=None, counts=None, used=US
     ("ours", "stock", "name", "state"),
     [
         ({}, {}, "arrivals", "same"),
-        ({}, {"scores": {"arrivals": [0.06] * 9}}, "arrivals", "differs"),
+        ({}, {"scores": {"arrivals": [0.04] * 9}}, "arrivals", "differs"),
         ({}, {"scores": {"arrivals": [0.0] * 999 + [0.2]}}, "arrivals", "differs"),
         ({}, {"scores": {"arrivals": [0.0, math.nan]}}, "arrivals", "differs"),
         ({}, {"scores": {"arrivals": []}}, "arrivals", "differs"),

@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple
 from .runs import Run
 from .scenarios import SCENARIOS, seeded_sampling
 
-# Our errors may be so many times stock's. Stock is scored by its own kernels, whose rounding then
-# cancels in part, so some steps of the model's dtype come on top.
+# Our errors may be so many times stock's usual ones, or so many steps of the model's dtype: stock
+# is scored by its own kernels, whose rounding may then cancel.
 _MEAN_FACTOR, _MEAN_STEPS = 2, 2
-_WORST_FACTOR, _WORST_STEPS = 4, 8
+_WORST_FACTOR, _WORST_STEPS = 4, 10
+_OWN_FACTOR = 1.5  # of stock's in the same scenario, which it may get wrong itself
 _TOO_NOISY = 0.25
 
 
@@ -26,12 +27,13 @@ def _summary(errors: list[float]) -> tuple[float, float]:
 
 def _by_errors(name: str, stock: Run, usual: tuple[float, float]) -> Outcome:
     mean, worst = _summary(stock.scores[name])
-    own_mean, own_worst = map(max, _summary(stock.scenarios[name]["errors"]), usual)
+    own_mean, own_worst = _summary(stock.scenarios[name]["errors"])
     said = f"error {mean:.4f}, at most {worst:.3f}; stock's {own_mean:.4f} and {own_worst:.3f}"
     if usual[0] > _TOO_NOISY or not math.isfinite(own_mean):
         return Outcome("untested", f"stock disagrees with itself: {said}")
-    is_close = mean <= _MEAN_FACTOR * own_mean + _MEAN_STEPS * stock.rounding
-    is_close &= worst <= _WORST_FACTOR * own_worst + _WORST_STEPS * stock.rounding
+    step = stock.rounding
+    is_close = mean <= max(_MEAN_FACTOR * usual[0], _MEAN_STEPS * step, _OWN_FACTOR * own_mean)
+    is_close &= worst <= max(_WORST_FACTOR * usual[1], _WORST_STEPS * step, _OWN_FACTOR * own_worst)
     return Outcome("same" if is_close else "differs", said)
 
 
@@ -50,7 +52,7 @@ def _outcome(name: str, ours: Run, stock: Run, usual: tuple[float, float]) -> Ou
 
 
 def outcomes(ours: Run, stock: Run) -> dict[str, Outcome]:
-    """A short scenario may happen to round well in stock, so its usual errors count too."""
+    """Stock's usual errors are the median over the scenarios."""
     summaries = [_summary(found["errors"]) for found in stock.scenarios.values()] or [(0.0, 0.0)]
     means, worsts = zip(*summaries, strict=True)
     return {

@@ -14,6 +14,7 @@ from vllm.v1.attention.backends import gdn_attn, triton_attn
 import gdn_decode
 import gdn_patch
 from gdn_patch import features
+from gdn_patch.hosts.vllm import names
 from gdn_patch.server import checks, graphs
 from gdn_patch.server.checks import CHECKS
 from gdn_patch.server.checks.comparison import MismatchError
@@ -64,6 +65,7 @@ def test_the_checked_tier_runs_once_it_has_matched(log):
     assert counts["norm"] and not counts["prefill"] and CHECKS.reserve is None
     assert re.search("matched stock: fused step, fused norm, .*paged attention\n", log())
     assert re.search("to be compared at first use: lean step\n", log())
+    engine.engine.collective_rpc(lambda worker: worker.model_runner._dummy_run(12) and None)
     engine.litter()
     for is_first in (True, False):
         serve(engine, 9, 5, 1)
@@ -72,6 +74,14 @@ def test_the_checked_tier_runs_once_it_has_matched(log):
     (report,) = metrics.latest_reports()
     assert report["unreviewed"]["lean step"] == "passed" and not report["fallbacks"]
     assert len(engine.layers[0].kv_cache) == 2 and "quiet allocation" in report["lost"]
+
+
+def test_a_model_that_we_have_not_checked_is_compared_on_reviewed_code_too():
+    names.SERVED_MODELS = ()
+    counts, engine = count_served(), Engine()
+    serve(engine, 5)
+    assert not counts["prefill"] and counts["step"] and not STATES.failed
+    assert STATES.passed >= {"fused step", "lean step", "paged attention"}
 
 
 def test_a_scaled_beta_another_attention_and_a_new_checkpoint_offset(log):

@@ -21,7 +21,7 @@ from ..states import STATES
 from .comparison import InconclusiveError, MismatchError
 from .peers import Peers
 
-RESERVE_BYTES = 128 << 20  # more than any comparison takes
+RESERVE_BYTES = 256 << 20  # attention's comparison takes the most, about 160 MB
 _MOST_TRIES = 3
 
 _observing: ContextVar[bool] = ContextVar("observing", default=False)
@@ -42,7 +42,7 @@ class Checks:
 
     def hold_memory(self, device: torch.device) -> None:
         """While the host measures what it may give to its cache."""
-        if not self.has_reserved:
+        if not self.has_reserved and Tier.CHECKED in STATES.unreviewed.values():
             self.has_reserved = True
             self.reserve = torch.empty(RESERVE_BYTES, dtype=torch.uint8, device=device)
 

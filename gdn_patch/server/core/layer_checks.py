@@ -66,10 +66,14 @@ class PromptKind(NamedTuple):
     has_padding: bool
 
 
-def kind_of(layer: Layer, decodes: Decodes | None, prompts: Prompts, x: Activations) -> PromptKind:
+def kind_of(
+    layer: Layer, decodes: Decodes | None, prompts: Prompts, x: Activations
+) -> PromptKind | None:
+    if (rows := layer.scheduled_rows()) is None:
+        return None
     is_padded = len(x.out) > prompts.tokens + (decodes.rows if decodes else 0)
     has_checkpoints = prompts.checkpoint_slots is not None
-    return PromptKind(layer.scheduled_rows(), bool(decodes), has_checkpoints, is_padded)
+    return PromptKind(rows, bool(decodes), has_checkpoints, is_padded)
 
 
 class Shadow:

@@ -169,8 +169,8 @@ class Layer(Protocol):
 
     # For comparisons with stock
 
-    def scheduled_rows(self) -> RowKinds:
-        """In this step, as the scheduler has it: asking the GPU would stall each step."""
+    def scheduled_rows(self) -> RowKinds | None:
+        """As the scheduler has them, as asking the GPU would stall. None in a dummy step."""
 
     def rehearsing(self, pools: Sequence[Tensor], slots: Tensor) -> AbstractContextManager[None]:
         """This step is a decode of these slots, in a made-up conv history and state."""

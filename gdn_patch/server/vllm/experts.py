@@ -32,6 +32,10 @@ class _Decision(NamedTuple):
 _DECISION = "_gdn_decode_decision"  # on a runner, from its first call
 
 
+def _read(runner: Any) -> expert_layer.Layer:
+    return expert_layer.read(runner, host.release(), checks.is_needed(EXPERTS))
+
+
 def _padding(tokens: int) -> Tensor | None:
     """vLLM keeps its mask up to date only where its own routers read it."""
     if not getattr(importlib.import_module("vllm.envs"), "VLLM_MOE_SKIP_PADDING", False):
@@ -73,7 +77,7 @@ def _first_call(runner: Any, x: Tensor, logits: Tensor) -> _Decision:
         return _Decision(why_not="it needs a GPU")
     if why := policy.why_the_users_backend_stays(runner.moe_config.moe_backend):
         return _Decision(why_not=why)
-    layer = expert_layer.read(runner, host.release())
+    layer = _read(runner)
     wins = policy.wins_at(*layer.site, kernels.launch.gpu_of(x.device), STATES.has_gdn_layers)
     if True in wins.values:
         if plugins.changed(EXPERTS, _bypassed(runner)):
@@ -109,7 +113,7 @@ def _take(runner: Any, x: Tensor, logits: Tensor, shared_input: Tensor | None, a
             return NotImplemented
         if shared_input is not None and not shared_input.is_set_to(x):
             return NotImplemented
-        return _run(expert_layer.read(runner, host.release()), x, logits, apart)
+        return _run(_read(runner), x, logits, apart)
     except expert_layer.UnreadableError as why:
         kept[_DECISION] = _Decision(why_not=str(why))
         return NotImplemented

@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
 def compare(call: Call, stock: Function, ours: Function, wins: Ranges[bool]) -> None:
     """The first layer takes every size."""
-    layer = expert_layer.read(call.runner, host.release())
+    layer = expert_layer.read(call.runner, host.release(), is_compared=True)
     context = vars(host.module(names.MOE_RUNNER).get_forward_context())
 
     def run_once(tokens: int, draw: Draw, is_ours: bool) -> list[Tensor]:

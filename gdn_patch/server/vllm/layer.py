@@ -145,7 +145,7 @@ class LayerView:
         finally:
             every[layer.prefix] = whole
 
-    def scheduled_rows(self) -> RowKinds:
+    def scheduled_rows(self) -> RowKinds | None:
         return scheduled.row_kinds()
 
     @contextlib.contextmanager

@@ -82,9 +82,11 @@ def admit(model_config: Any) -> None:
     for name in (name for name, tier in STATES.unreviewed.items() if tier is Tier.REVIEWED):
         if name in passed or settings.is_on(os.environ, settings.QUALIFYING):
             STATES.refused.pop(name, None)
+            STATES.locked_out.discard(name)
             STATES.running |= {name} - STATES.fallbacks
         else:
             STATES.refused[name] = _why_not(engine)
+            STATES.locked_out.add(name)
             STATES.running.discard(name)
 
 

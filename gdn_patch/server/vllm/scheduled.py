@@ -20,8 +20,11 @@ _current = _Current()
 
 
 def _note(stock: Function, worker: Any, scheduler_output: Any, *others: Any, **named: Any) -> Any:
-    _current.output, _current.kinds = scheduler_output, None
-    return stock(worker, scheduler_output, *others, **named)
+    _current.output = scheduler_output
+    try:
+        return stock(worker, scheduler_output, *others, **named)
+    finally:
+        _current.output = _current.kinds = None
 
 
 def install() -> None:
@@ -37,6 +40,7 @@ def _kinds_in(output: Any) -> RowKinds:
     return RowKinds(resumed_prompt=(True, True) in rows, new_single_token=(False, False) in rows)
 
 
-def row_kinds() -> RowKinds:
-    _current.kinds = _current.kinds or _kinds_in(_current.output)
+def row_kinds() -> RowKinds | None:
+    if _current.output is not None and _current.kinds is None:
+        _current.kinds = _kinds_in(_current.output)
     return _current.kinds
