@@ -275,6 +275,8 @@ def qualified(report: dict[str, Any]) -> None:
     say(f"\nStored in {report['stored']}. It takes effect when the server next starts.")
     if report["passed"]:
         say("Passed, for this install, this GPU and these flags.", "bold green")
-    else:
+    elif any("failed" in engine["features"].values() for engine in report["engines"]):
         say("Not passed. On unreviewed code, what failed now stays off.", "bold red")
-        say("On a release that we have reviewed, start with GDN_DECODE_DISABLE=1, and report it.")
+        say("If `status` shows no unreviewed code, use GDN_DECODE_DISABLE=1, and report this.")
+    else:
+        say("Not passed: a scenario could not be judged, so nothing more is turned on.", "bold red")

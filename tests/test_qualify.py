@@ -8,6 +8,8 @@ import pytest
 
 from gdn_patch import display
 from gdn_patch.errors import PatchError
+from gdn_patch.hosts.vllm import VLLM
+from gdn_patch.install import locate
 from gdn_patch.qualify import command, judging, runs
 from gdn_patch.qualify.runs import Run
 
@@ -82,3 +84,10 @@ def test_an_engine_that_dies_or_freezes_is_an_error_with_a_log_and_no_secret(
         "died" in cause
     )
     log.unlink()
+
+
+@pytest.mark.download
+def test_a_release_without_a_start_up_block_is_refused_at_once(make_env):
+    environment = locate.servers(VLLM, str(make_env("0.27.1").python))
+    with pytest.raises(PatchError, match=r"which vLLM 0\.27\.1 does not get"):
+        command.qualify(environment, None, [], print)

@@ -14,14 +14,13 @@ from . import blocks, changes, private
 from .locate import Installed
 
 FORMAT = 1
-_CODE = (".py", ".so")
 _PIECE = 1 << 20
 
 
 @dataclass(frozen=True)
 class Qualification:
     host_version: str
-    files: str  # a hash of the host's code and binaries
+    files: str  # a hash of all the host's files
     our_code: str
     engine: dict[str, str]  # what only a start knows: the GPU, libraries and flags
     passed: list[str]  # features' names
@@ -79,8 +78,9 @@ def identity(installed: Installed) -> tuple[str, str]:
                 digest.update(piece)
         return digest.hexdigest()
 
-    files = sorted(f for f in installed.package.rglob("*") if f.suffix in _CODE and f.is_file())
-    with ThreadPoolExecutor() as pool:  # the binaries take a gigabyte
+    every = installed.package.rglob("*")
+    files = sorted(file for file in every if file.parent.name != "__pycache__" and file.is_file())
+    with ThreadPoolExecutor() as pool:  # the binaries are large
         whole = hashlib.sha256("".join(pool.map(hashed, files)).encode())
     return whole.hexdigest(), private.digest(private.code_to_install(installed.host))
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from .. import settings
 from ..errors import PatchError
-from ..features import FEATURES, Tier
+from ..features import FEATURES, REPORT, Tier
 from ..install import lending, qualifications
+from ..install.compatibility import check_compatibility
 from ..install.locate import Environment
 from ..install.qualifications import Qualification
 from ..privacy import Secrets
@@ -102,6 +103,11 @@ def qualify(
     environment: Environment, model: str | None, flags: Sequence[str], tell: Tell
 ) -> dict[str, Any]:
     installed, file = environment.require_host(), qualifications.path(os.environ)
+    if REPORT.name not in check_compatibility(installed).accepted:
+        raise PatchError(
+            f"`qualify` learns what ran from the {REPORT.name}, which {installed} does not get. "
+            "`status` says why, and what to install."
+        )
     qualifications.save(file, [])  # now, so that a file that is not writable costs no time
     lending.require_this_build(installed)
     identity, tried = qualifications.identity(installed), flags_to_try(model, flags)
