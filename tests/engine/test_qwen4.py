@@ -1,5 +1,6 @@
 """Qwen4 has the same layer. It gets the checked tier, by the server's own comparisons."""
 
+import json
 import re
 
 import pytest
@@ -18,9 +19,9 @@ def test_it_matches_stock_and_gets_no_rings(tmp_path):
     experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     kind = {"architectures": ["Qwen4ExpForCausalLM"], "dtype": "bfloat16"}
     sizes = SIZES | experts | {"vocab_size": 1024, "num_hidden_layers": 4}
-    transformers.Qwen4ExpTextConfig(**sizes, **kind, output_gate_type="sigmoid").save_pretrained(
-        tmp_path
-    )
+    config = transformers.Qwen4ExpTextConfig(**sizes, **kind, output_gate_type="sigmoid").to_dict()
+    config["layer_types"] = [*["linear_attention"] * 3, "indexed_attention"]  # as vLLM names them
+    (tmp_path / "config.json").write_text(json.dumps(config))
     job = engines.Job(tmp_path, {"load_format": "dummy"}, {}, ["arrivals"])
     report = engines.Reports({"Qwen4": job}, tmp_path)("Qwen4")
     assert set(report["matched"]) >= {"fused step", "lean step"} and not report["replay"]

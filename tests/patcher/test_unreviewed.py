@@ -1,6 +1,8 @@
 """What `apply` and `status` make of code that we have not reviewed."""
 
 import json
+import os
+import re
 from dataclasses import asdict
 
 import pytest
@@ -11,7 +13,7 @@ from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import locate, qualifications
 from gdn_patch.install.qualifications import Qualification
 from scripts.next_release import outlook
-from support.envs import ROOT, edit, parsing_once
+from support.envs import ROOT, edit, our_path, parsing_once
 
 pytestmark = pytest.mark.download
 
@@ -79,6 +81,19 @@ def test_the_docs_say_what_a_held_out_release_would_have_got(version):
     kept, every = len(found.accepted), len(found.accepted | found.refused)
     row = f"| {version[:-2]} | {every} | {kept - len(found.unreviewed)} | {kept} |"
     assert row in (ROOT / "docs/new-releases.md").read_text()
+
+
+@pytest.mark.parametrize("version", os.environ.get("HELD_OUT", "0.35.0").split())
+def test_a_held_out_releases_own_layer_matches_and_then_runs_ours(make_env, version):
+    """HELD_OUT may name others, each of which is a large download."""
+    env = make_env(version)
+    first = "from gdn_patch.hosts import HOSTS; from scripts.next_release import before\n"
+    first += f"HOSTS['vllm'] = before({version!r})"
+    served = env.serve("patch", "every path", first=first, PYTHONPATH=our_path())
+    assert served["values"] == pytest.approx(env.serve("every path")["values"], abs=1e-5)
+    matched = re.findall("has matched stock with its (.*?),", "".join(served["log"]))
+    assert {*matched} >= {"fused step", "speculative and mixed batches"}, served["log"]
+    assert served["kernels"][-1] == "gdn_decode_tokens_kernel"
 
 
 @pytest.fixture
