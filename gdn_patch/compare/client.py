@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from .sample import Body
 from .server import Server
+
+T = TypeVar("T")
 
 _LONGEST_LINE = 1 << 24  # the first event may repeat the prompt's tokens
 _SECONDS_FOR_A_PAGE = 60
@@ -81,6 +84,16 @@ async def connected(server: Server) -> AsyncIterator[Client]:
         yield client
 
 
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """In a thread, which gets no signal: aiohttp would take a Ctrl-C for a broken answer."""
+    with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+        task = loop.create_task(work)
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)
+
+
 async def _until_up(server: Server) -> None:
     async with aiohttp.ClientSession(server.url) as session:
         while server.process.poll() is None:
@@ -93,7 +106,7 @@ async def _until_up(server: Server) -> None:
 
 def wait_until_up(server: Server) -> None:
     try:
-        asyncio.run(asyncio.wait_for(_until_up(server), server.timeout))
+        run(asyncio.wait_for(_until_up(server), server.timeout))
     except asyncio.TimeoutError:
         said = f"did not start in {server.timeout:g} s. If it needs longer, raise --timeout"
         raise server.failure(said) from None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from .client import Client, RefusedError, connected, total
+from .client import Client, RefusedError, connected, run, total
 from .sample import Body
 from .server import Server
 from .traffic import Traffic, User
@@ -184,11 +184,11 @@ async def _run(server: Server, load: Load, seed: str) -> Figures | None:
 
 def warm_up(server: Server, load: Load, seed: str) -> None:
     """A short round, which takes what a server compiles on demand."""
-    asyncio.run(_run(server, load._replace(seconds=0), seed))
+    run(_run(server, load._replace(seconds=0), seed))
 
 
 def measure(server: Server, load: Load, seed: str) -> Figures:
     """For `load.seconds`, from shortly after the last user has got a first token."""
-    figures = asyncio.run(_run(server, load, seed))
+    figures = run(_run(server, load, seed))
     assert figures
     return figures

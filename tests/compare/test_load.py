@@ -1,10 +1,14 @@
 """The options, what the users send, and the arithmetic of the figures."""
 
+import asyncio
+import os
+import signal
+import time
 from itertools import islice
 
 import pytest
 
-from gdn_patch.compare import setups
+from gdn_patch.compare import client, setups
 from gdn_patch.compare.command import LoadOptions
 from gdn_patch.compare.load import (
     Answer,
@@ -107,3 +111,19 @@ def test_stock_gets_replay_wherever_it_accepts_that(changes, flags, refused):
     reading = MODEL._replace(flags={"use_replayssm": True} | flags, **changes)
     releases = (installed_copy(VLLM, version) for version in ("0.35.0", "0.36.0"))
     assert [setups.stock_refuses_replay(reading, each) for each in releases] == refused
+
+
+def test_ctrl_c_is_never_raised_inside_the_clients_code():
+    seen = []
+
+    async def work():
+        try:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.05)
+            await asyncio.sleep(60)
+        except BaseException as error:  # as aiohttp's parser does
+            seen.append(type(error))
+
+    with pytest.raises(KeyboardInterrupt):
+        client.run(work())
+    assert seen == [asyncio.CancelledError]

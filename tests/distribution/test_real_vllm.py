@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -73,13 +74,18 @@ def test_the_layer_calls_ours_in_a_spawned_child_in_both_modes(real, make_env, t
     assert not real.private.exists()
 
 
-@pytest.mark.parametrize("version", ["0.35.0", "0.36.0"])
-def test_the_contracts_hold_in_each_release(real, version):
+def test_the_contracts_hold_in_each_release(real):
     """Another release's sources stand in front of the installed one, whose dependencies serve."""
     folder, options = ROOT / "tests/contract", ("-o", "addopts=", "-p", "no:cacheprovider")
     command = real.python, "-m", "pytest", "-q", *options, "--confcutdir", folder, folder
-    sources = {} if version == INSTALLED else {"PYTHONPATH": str(fetch("vllm", version))}
-    run(*command, cwd=ROOT, **sources, **NO_GPU)
+    edited = "test_unreviewed or test_qualify"  # which plant their edits in the installed release
+
+    def check(version, chosen):
+        sources = {} if version == INSTALLED else {"PYTHONPATH": str(fetch("vllm", version))}
+        run(*command, "-k", chosen, cwd=ROOT, **sources, **NO_GPU)
+
+    with ThreadPoolExecutor() as pool:  # in turn, they would outlast all other tests
+        list(pool.map(check, ["0.35.0", INSTALLED, INSTALLED], [*[f"not ({edited})"] * 2, edited]))
 
 
 def test_the_documented_dockerfile_line_works_without_a_gpu(real):

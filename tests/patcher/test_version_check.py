@@ -1,4 +1,4 @@
-"""The check for reviewed code. test_unreviewed.py has what other code gets."""
+"""The check for reviewed code. test_tiers.py has what other code gets."""
 
 import ast
 import json
