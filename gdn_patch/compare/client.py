@@ -86,12 +86,19 @@ async def connected(server: Server) -> AsyncIterator[Client]:
 
 def run(work: Coroutine[Any, Any, T]) -> T:
     """In a thread, which gets no signal: aiohttp would take a Ctrl-C for a broken answer."""
-    with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
-        task = loop.create_task(work)
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+
+    def to_its_end() -> T:
+        with contextlib.closing(loop):
+            return loop.run_until_complete(task)
+
+    with ThreadPoolExecutor(1) as thread:
         try:
-            return thread.submit(loop.run_until_complete, task).result()
+            return thread.submit(to_its_end).result()
         finally:
-            loop.call_soon_threadsafe(task.cancel)
+            with contextlib.suppress(RuntimeError):  # it has ended
+                loop.call_soon_threadsafe(task.cancel)
 
 
 async def _until_up(server: Server) -> None:

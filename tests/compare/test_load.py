@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import queue
 import signal
 import time
 from itertools import islice
@@ -114,7 +115,7 @@ def test_stock_gets_replay_wherever_it_accepts_that(changes, flags, refused):
 
 
 def test_ctrl_c_is_never_raised_inside_the_clients_code():
-    seen = []
+    seen = queue.Queue()
 
     async def work():
         try:
@@ -122,8 +123,8 @@ def test_ctrl_c_is_never_raised_inside_the_clients_code():
             time.sleep(0.05)
             await asyncio.sleep(60)
         except BaseException as error:  # as aiohttp's parser does
-            seen.append(type(error))
+            seen.put(type(error))
 
     with pytest.raises(KeyboardInterrupt):
         client.run(work())
-    assert seen == [asyncio.CancelledError]
+    assert seen.get(timeout=30) is asyncio.CancelledError
