@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
@@ -28,3 +29,12 @@ def running(
                 os.killpg(process.pid, signal.SIGTERM)
                 os.killpg(process.pid, signal.SIGCONT)  # in case it was stopped
                 process.wait(_SECONDS_TO_STOP)
+
+
+def keep_log(name: str, text: str) -> str:
+    """Gives its path. The text must be free of secrets."""
+    with tempfile.NamedTemporaryFile(
+        prefix=f"gdn-decode-{name}-", suffix=".log", delete=False
+    ) as copy:
+        copy.write(text.encode())
+    return copy.name

@@ -69,17 +69,14 @@ class Server:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1)  # it may be writing that error
         log = self.secrets.hide(self._read_log())
-        with tempfile.NamedTemporaryFile(
-            prefix=f"gdn-decode-{self.name}-", suffix=".log", delete=False
-        ) as copy:
-            copy.write(log.encode())
+        kept = process.keep_log(self.name, log)
         lines = log.splitlines()
         places = [place for place, line in enumerate(lines) if " ERROR " in line]
         source = places and lines[places[0]].partition(" ERROR ")[0]  # names the process
         first = [lines[place] for place in places if lines[place].startswith(source or "")]
         last = lines[-3:] if self.process.poll() is None else lines  # a live one's say little
         shown = [line[:400] for line in (first or last)[-_SHOWN_LINES:]]
-        said = f"The {self.name} server {self.secrets.hide(what)}. Its log is kept as {copy.name}:"
+        said = f"The {self.name} server {self.secrets.hide(what)}. Its log is kept as {kept}:"
         return PatchError("\n".join([said, *shown]))
 
     def our_lines(self) -> list[str]:

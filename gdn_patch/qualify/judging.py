@@ -53,8 +53,6 @@ def _outcome(name: str, ours: Run, stock: Run, usual: tuple[float, float]) -> Ou
 
 def outcomes(ours: Run, stock: Run) -> dict[str, Outcome]:
     """Stock's usual errors are the median over the scenarios."""
-    summaries = [_summary(found["errors"]) for found in stock.scenarios.values()] or [(0.0, 0.0)]
-    means, worsts = zip(*summaries, strict=True)
-    return {
-        name: _outcome(name, ours, stock, (median(means), median(worsts))) for name in stock.todo
-    }
+    summaries = (_summary(found["errors"]) for found in stock.scenarios.values())
+    mean, worst = map(median, zip(*summaries, strict=True))
+    return {name: _outcome(name, ours, stock, (mean, worst)) for name in stock.todo}

@@ -45,14 +45,8 @@ class Run:
 
     def failure(self, name: str) -> str:
         """Keeps its log."""
-        with tempfile.NamedTemporaryFile(
-            prefix=f"gdn-decode-{name}-", suffix=".log", delete=False
-        ) as copy:
-            copy.write(self.log.encode())
-        stage = self.stage.replace("_", " ")
-        return (
-            f"The {name} engine failed at `{stage}`: {self.error}. Its log is kept as {copy.name}"
-        )
+        kept, stage = process.keep_log(name, self.log), self.stage.replace("_", " ")
+        return f"The {name} engine failed at `{stage}`: {self.error}. Its log is kept as {kept}"
 
 
 def _follow(

@@ -44,6 +44,11 @@ def sketch(rows: Tensor) -> Tensor:
     return torch.cat(found)
 
 
+def tolerance_for(dtype: torch.dtype) -> float:
+    """That of the cache or the weights."""
+    return FP8_TOLERANCE if dtype.itemsize == 1 else TOLERANCE
+
+
 def require_alike(
     ours: Results, stock: Results, tolerance: float = TOLERANCE, quantile: float = 1
 ) -> None:

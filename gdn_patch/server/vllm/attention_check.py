@@ -48,6 +48,5 @@ def compare(stock: Function, ours: Function, call: Arguments, wins: Wins) -> Non
         for requests in CHECKS.sizes
         if ranges.at(requests)
     )
-    is_fp8 = call["k"].dtype.itemsize == 1
-    tolerance = comparison.FP8_TOLERANCE if is_fp8 else comparison.TOLERANCE
+    tolerance = comparison.tolerance_for(call["k"].dtype)
     comparison.compare(run, sizes, call["q"].device, tolerance=tolerance)

@@ -49,8 +49,7 @@ def compare(call: Call, stock: Function, ours: Function, wins: Ranges[bool]) -> 
 
     most = int(max(limit for limit, is_ours in wins if is_ours))
     sizes = [most] if EXPERTS.name in STATES.passed else filter(wins.at, range(1, most + 1))
-    is_fp8 = layer.site.shape.weights.itemsize == 1
-    tolerance = comparison.FP8_TOLERANCE if is_fp8 else comparison.TOLERANCE
+    tolerance = comparison.tolerance_for(layer.site.shape.weights)
     mask = context.get("is_padding")
     try:  # rounding may break a tie between two experts either way, so the median token counts
         comparison.compare(run, sizes, call.x.device, tolerance=tolerance, quantile=0.5)
