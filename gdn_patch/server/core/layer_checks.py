@@ -10,11 +10,10 @@ from torch import Tensor
 from ..checks import comparison
 from ..checks.comparison import Draw, InconclusiveError, Results, sketch
 from ..states import STATES
-from .views import Activations, Decodes, Layer, Prompts, RowKinds, Rows
+from .views import PADDING, Activations, Decodes, Layer, Prompts, RowKinds, Rows
 
 Decode = Callable[[Decodes, Activations], None]
 
-_PADDING = -1
 _MOST_COPIED_BYTES = 16 << 20
 
 
@@ -100,20 +99,22 @@ class Shadow:
         self.named += torch.stack(columns, 1).tolist()
         slot_bytes = len(columns) * sum(pool[0].nbytes for pool in self.pools.values())
         count, rows = max(_MOST_COPIED_BYTES // slot_bytes, 1), len(self.named)
-        self.parts = [range(row, min(row + count, rows)) for row in range(0, rows, count)]
+        parts = (range(row, min(row + count, rows)) for row in range(0, rows, count))
+        self.parts = {part: self._slots(part) for part in parts}
         self.ours: dict[str, list[Tensor]] = defaultdict(list)
         for part in self.parts:
             self._record(part, ours)
 
-    def _slots(self, part: range) -> list[int]:
+    def _slots(self, part: range) -> Tensor:
         valid = range(STATES.row.first_slot, len(self.pools["the state"]))
-        return [slot for row in part for slot in self.named[row] if slot in valid]
+        slots = [slot for row in part for slot in self.named[row] if slot in valid]
+        return torch.tensor(slots, dtype=torch.long, device=self.out.device)
 
     def _note(self, part: range, found: dict[str, list[Tensor]]) -> None:
         tokens = slice(self.starts[part.start], self.starts[part.stop])
         found["the output"].append(sketch(self.out[tokens]))
         for name, pool in self.pools.items():
-            found[name].append(sketch(pool[self._slots(part)]))
+            found[name].append(sketch(pool[self.parts[part]]))
 
     def _alone(self, part: range) -> tuple[Decodes | None, Prompts]:
         """The step, with all other rows as padding."""
@@ -121,13 +122,13 @@ class Shadow:
         is_other[part.start : part.stop] = False
         decodes, prompts = self.decodes, self.prompts
         if decodes:
-            slots = decodes.slots.masked_fill(is_other[: self.first], _PADDING)
+            slots = decodes.slots.masked_fill(is_other[: self.first], PADDING)
             decodes = decodes._replace(slots=slots)
-        slots = prompts.slots.masked_fill(is_other[self.first :], _PADDING)
+        slots = prompts.slots.masked_fill(is_other[self.first :], PADDING)
         return decodes, prompts._replace(slots=slots)
 
     def _record(self, part: range, ours: Callable[[Decodes | None, Prompts], None]) -> None:
-        slots = self._slots(part)
+        slots = self.parts[part]
         copies = [pool[slots] for pool in self.pools.values()]
         try:
             ours(*self._alone(part))

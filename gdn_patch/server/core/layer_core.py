@@ -26,11 +26,9 @@ from ..states import STATES
 from . import decoding, layer_checks
 from . import prompts as prompts_policy
 from .rings import Rings
-from .views import Activations, Decodes, Drafts, Layer, Norm, Prompts, Rows, Step
+from .views import PADDING, Activations, Decodes, Drafts, Layer, Norm, Prompts, Rows, Step
 
 Plan = TypeVar("Plan")
-
-_PADDING = -1
 
 
 @dataclass
@@ -174,7 +172,7 @@ class LayerCore:
     def try_rings(self, rings: Rings, x: Activations) -> None:
         """Launches all that they need on a row of padding, and raises what that raises."""
         zeros = x.out.new_zeros(2, dtype=torch.int32)
-        one, slots = zeros[:1], zeros[:1] + _PADDING
+        one, slots = zeros[:1], zeros[:1] + PADDING
         for norm in (Norm(), self.layer.norm(x)):
             if rings.window:
                 self._verify(rings, Drafts(slots, zeros), x, norm)
@@ -240,7 +238,7 @@ class LayerCore:
             return UNMEASURED
         workspace = like.new_zeros(rows, facts.shape.H, dtype=torch.int32)
         try:
-            self._decode(Decodes(1, like.new_full((1,), _PADDING), None), x, workspace, with_norm)
+            self._decode(Decodes(1, like.new_full((1,), PADDING), None), x, workspace, with_norm)
         except ValueError as error:
             return f"it does not cover this layer: {error}"
         fused = "conv, recurrence and norm" if with_norm else "conv and recurrence"
@@ -257,7 +255,7 @@ class LayerCore:
         if STATES.warming_up and not in_capture(x.out):
             # The host sizes its cache by these steps and compiles its kernels in them. It may get
             # any later step back, so it takes this one, after ours has run on padding.
-            self._prefill(prompts._replace(slots=torch.full_like(prompts.slots, _PADDING)), x)
+            self._prefill(prompts._replace(slots=torch.full_like(prompts.slots, PADDING)), x)
             return False
         wins = plan.wins.at(prompts.rows * layer.facts.shape.HV)
         return wins and not prompts_policy.host_is_faster(layer.facts, prompts)
@@ -312,7 +310,7 @@ class LayerCore:
         if not any((wins := prompts_policy.wins(facts, x.out.device)).values):
             return f"{UNMEASURED}. {LEAN_STEP.switch}=1 turns it on"
         zeros = x.out.new_zeros(2, dtype=torch.int32)
-        slots, is_false = zeros[:1] + _PADDING, zeros[:1] > 0
+        slots, is_false = zeros[:1] + PADDING, zeros[:1] > 0
         plan = _LeanPlan(wins, zeros.new_zeros(2, facts.shape.H))
         self._prefill(Prompts(1, 0, slots, zeros, is_false), x)
         if not self.layer.host_replays:

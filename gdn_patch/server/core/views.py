@@ -12,6 +12,8 @@ from torch import Tensor
 from ...features import Feature
 from ...own_kernels import Shape
 
+PADDING = -1  # as a slot
+
 Tokens = slice | Tensor  # where some rows' tokens lie in a step's activations
 
 
