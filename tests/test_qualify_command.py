@@ -2,6 +2,8 @@
 
 import math
 import os
+import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -91,3 +93,20 @@ def test_a_release_without_a_start_up_block_is_refused_at_once(make_env):
     environment = locate.servers(VLLM, str(make_env("0.27.1").python))
     with pytest.raises(PatchError, match=r"which vLLM 0\.27\.1 does not get"):
         command.qualify(environment, None, [], print)
+
+
+@pytest.mark.download
+def test_ctrl_c_does_not_wait_for_an_engine(make_env, monkeypatch, tmp_path):
+    may_end, has_ended = threading.Event(), threading.Event()
+
+    def engine(*_):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        may_end.wait(20)
+        has_ended.set()
+
+    monkeypatch.setenv("GDN_DECODE_TUNING", str(tmp_path / "tuning.json"))
+    monkeypatch.setattr(command, "try_engine", engine)
+    with pytest.raises(KeyboardInterrupt):
+        command.qualify(locate.servers(VLLM, str(make_env("0.36.0").python)), "model", [], print)
+    assert not has_ended.is_set()
+    may_end.set()

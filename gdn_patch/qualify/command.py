@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +115,7 @@ def qualify(
     with (
         tempfile.TemporaryDirectory(prefix="gdn-decode-") as folder,
         lending.with_us(environment, given) as environ,
-        ThreadPoolExecutor() as pool,
+        ThreadPool(len(tried)) as pool,  # unlike an executor, it lets Ctrl-C end us at once
     ):
         tell("Reading the model" if model else "Making a model")
         start = (
@@ -129,7 +129,7 @@ def qualify(
             found = try_engine([*start, *more], environ, lambda text: tell(label + text))
             return {"flags": Secrets(more, environ).shown(more), **found}
 
-        engines = list(pool.map(attempt, tried))
+        engines = list(pool.imap(attempt, tried))
 
     def having(found: Mapping[str, Any], verdict: str) -> list[str]:
         return [name for name, given in found["features"].items() if given == verdict]
