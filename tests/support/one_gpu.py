@@ -1,0 +1,10 @@
+"""Lets vLLM's tensor-parallel ranks share one GPU. They sum through Gloo, so with no graphs."""
+
+from vllm.platforms import current_platform
+from vllm.v1.worker.gpu_worker import Worker
+
+
+class SharingWorker(Worker):
+    def init_device(self):
+        self.local_rank, type(current_platform).dist_backend = 0, "gloo"  # NCCL refuses
+        super().init_device()
