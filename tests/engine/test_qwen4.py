@@ -20,9 +20,10 @@ def test_it_matches_stock_and_gets_no_rings(tmp_path):
     kind = {"architectures": ["Qwen4ExpForCausalLM"], "dtype": "bfloat16"}
     sizes = SIZES | experts | {"vocab_size": 1024, "num_hidden_layers": 4}
     config = transformers.Qwen4ExpTextConfig(**sizes, **kind, output_gate_type="sigmoid").to_dict()
-    config["layer_types"] = [*["linear_attention"] * 3, "indexed_attention"]  # as vLLM names them
     (tmp_path / "config.json").write_text(json.dumps(config))
-    job = engines.Job(tmp_path, {"load_format": "dummy"}, {}, ["arrivals"])
+    as_in_vllm = {"layer_types": [*["linear_attention"] * 3, "indexed_attention"]}
+    options = {"load_format": "dummy", "hf_overrides": as_in_vllm}
+    job = engines.Job(tmp_path, options, {}, ["arrivals"])
     report = engines.Reports({"Qwen4": job}, tmp_path)("Qwen4")
     assert set(report["matched"]) >= {"fused step", "lean step"} and not report["replay"]
     assert not re.findall("WARNING.*gdn-decode.*", report["log"])
