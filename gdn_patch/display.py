@@ -221,6 +221,7 @@ def tuned(report: dict[str, Any], host: str) -> None:
     else:
         say(f"To let a patched {host} use all the kernels, run `tune` with its Python.", "yellow")
     say(f"Stored in {report['table']}. It takes effect when the server next starts.", "bold")
+    say("To give others these figures, send us what `bench MODEL --json` now prints.")
 
 
 def _with_spread(found: dict[str, Any] | None, *, ratio: bool) -> str:

@@ -27,6 +27,7 @@ class Feature:
     # By role: the function that gets that module of the host once it has run. Each runs once.
     install: Mapping[str, str] = field(default_factory=dict)
     decide: str | None = None  # gives its line in the start-up block and in `status MODEL`
+    needs: str | None = None  # gives the figures that it lacks, which a calibration then measures
     requires: "Feature | None" = None
     switch: str | None = None  # the variable that turns it off
     forcible: bool = False  # only where differing code could not spoil results in silence
@@ -46,6 +47,7 @@ PACKED_DECODE = Feature(
     Tier.CHECKED,
     {"fla": "packed:install"},
     "core.decoding:decide_packed",
+    "core.decoding:packed_needs",
     forcible=True,
 )
 FUSED_STEP = Feature(
@@ -54,6 +56,7 @@ FUSED_STEP = Feature(
     Tier.CHECKED,
     _LAYER | _WARM_UP,
     "core.decoding:decide_fused",
+    "core.decoding:fused_needs",
     forcible=True,
 )
 FUSED_NORM = Feature("fused norm", _DECODING, Tier.CHECKED)
@@ -62,6 +65,7 @@ MIXED_BATCHES = Feature(
     _DECODING,
     Tier.CHECKED,
     {"layer": "vllm.tokens:install"},
+    needs="core.decoding:mixed_needs",
     forcible=True,
 )
 LEAN_STEP = Feature(
@@ -70,6 +74,7 @@ LEAN_STEP = Feature(
     Tier.CHECKED,
     _LAYER | _WARM_UP,
     "core.prompts:decide",
+    "core.prompts:needs",
     requires=MIXED_BATCHES,  # it stands in for that kernel too
     switch=settings.LEAN_STEP,
 )
@@ -90,6 +95,7 @@ LARGER_GRAPHS = Feature(
         "worker": "vllm.engine.graph_sizes:install_in_worker",
     },
     "vllm.engine.graph_sizes:decide",
+    "vllm.engine.graph_sizes:needs",
     switch=settings.LEAN_STEP,
 )
 QUIET_ALLOCATION = Feature(
@@ -115,12 +121,14 @@ DEFERRED_WRITES = Feature(
     Tier.REVIEWED,
     _QUALIFIED | _LAYER | _MODEL_STATE,
     "core.deferring:decide",
+    "core.deferring:needs",
 )
 HALF_READS = Feature(
     "half reads",
     _BUSY,
     Tier.REVIEWED,
     decide="core.deferring:decide_half_reads",
+    needs="core.deferring:half_read_needs",
     requires=DEFERRED_WRITES,
 )
 SPECULATION = Feature(
@@ -155,6 +163,7 @@ ATTENTION = Feature(
         "flash attention": "vllm.attention:install_behind_flash",
     },
     "vllm.attention:decide",
+    "vllm.attention:needs",
     switch=settings.ATTENTION,
 )
 EXPERTS = Feature(
@@ -163,7 +172,16 @@ EXPERTS = Feature(
     Tier.CHECKED,
     _LAYER | {"moe runner": "vllm.experts:install"},
     "vllm.experts:decide",
+    "vllm.experts:needs",
     switch=settings.MOE,
+)
+CALIBRATION = Feature(
+    "calibration",
+    "the gain on other GPUs and models",
+    Tier.SETTING,
+    _LAYER | {"arguments": "vllm.calibration:allow_for_it"},
+    "vllm.calibration:decide",
+    switch=settings.CALIBRATE,
 )
 REPORT = Feature("start-up block", _REPORTS, Tier.SETTING, _LAYER | _WARM_UP)
 METRICS = Feature(
@@ -181,5 +199,5 @@ FEATURES = (
     *(PACKED_DECODE, FUSED_STEP, FUSED_NORM, MIXED_BATCHES),
     *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION, MERGED_STREAMS, REPEATED_STEPS),
     *(DEFERRED_WRITES, HALF_READS, SPECULATION, NEXT_REPLAY, BY_DEFAULT),
-    *(ATTENTION, EXPERTS, REPORT, METRICS),
+    *(ATTENTION, EXPERTS, CALIBRATION, REPORT, METRICS),
 )

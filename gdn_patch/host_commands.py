@@ -74,6 +74,7 @@ def _bench(
             "python_us": {
                 operation.name: timed.python_time(operation, stock) for operation in layers
             },
+            "entries": machine.own_entries(),
         }
     if as_json:
         print(json.dumps(report))
@@ -114,6 +115,7 @@ def _tune(host: str, kernels: list[str], choice: dict[str, Any], as_json: bool) 
         "stock": stock.name if stock else None,
         "table": str(tuning.path()),
         "results": results,
+        "entries": machine.own_entries(),
     }
     if as_json:
         print(json.dumps(report))

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Mapping
 
 ATTENTION = "GDN_DECODE_ATTENTION"
+CALIBRATE = "GDN_DECODE_CALIBRATE"
 DEFERRED_WRITES = "GDN_DECODE_DEFERRED_WRITES"
 DISABLE = "GDN_DECODE_DISABLE"
 HALF_READS = "GDN_DECODE_HALF_READS"
@@ -12,7 +13,10 @@ MOE = "GDN_DECODE_MOE"
 STRICT = "GDN_DECODE_STRICT"
 TUNING = "GDN_DECODE_TUNING"  # read by gdn_decode.tuning
 UNREVIEWED = "GDN_DECODE_UNREVIEWED"
-SWITCHES = (ATTENTION, DEFERRED_WRITES, DISABLE, HALF_READS, LEAN_STEP, MOE, STRICT, UNREVIEWED)
+SWITCHES = (
+    *(ATTENTION, CALIBRATE, DEFERRED_WRITES, DISABLE, HALF_READS),
+    *(LEAN_STEP, MOE, STRICT, UNREVIEWED),
+)
 # Only `qualify` sets it, for its own engines: 1 tries the reviewed tier, and 0 leaves it out.
 QUALIFYING = "_GDN_DECODE_QUALIFYING"
 
@@ -23,6 +27,7 @@ _PREFIX = "GDN_DECODE_"
 EFFECTS = {
     f"{DISABLE}=1": "starts a patched server as stock",
     f"{ATTENTION}=0|1": "turns paged attention off, or on for any model and GPU",
+    f"{CALIBRATE}=0|1": "turns calibration off, or on in place of the figures that we ship",
     f"{DEFERRED_WRITES}=0|1": "turns deferred writes off, or on for any GPU; vLLM's flags win",
     f"{HALF_READS}=0|1": "overrides `apply --half-reads`",
     f"{LEAN_STEP}=0|1": "turns the lean step and all that builds on it off, or on for any GPU",

@@ -32,6 +32,7 @@ class Patch:
             warnings = [*compatibility.warnings, *settings.ignored(os.environ), unusable]
             refuse_if_strict(os.environ, list(filter(None, warnings)))
         STATES.host, STATES.row, accepted = self.host, compatibility.row, compatibility.accepted
+        STATES.installed = str(compatibility.installed)
         STATES.heading = f"gdn-decode {__version__} in {compatibility.installed} ({how})"
         STATES.unreviewed = {
             name: tier for name, tier in compatibility.unreviewed.items() if name in accepted

@@ -66,6 +66,23 @@ def has_block_fp8(config: Any) -> bool:
     return config.model_config.quantization == "fp8" and bool(quantised.weight_block_size)
 
 
+def checkpoint(config: Any, size_names: Sequence[str]) -> dict[str, Any]:
+    """The fields of a `measure.checkpoint.Checkpoint`."""
+    served, text = config.model_config, config.model_config.hf_text_config
+    sizes = {name: getattr(text, name, None) for name in size_names}
+    sizes |= {"num_key_value_heads": served.get_total_num_kv_heads()}
+    sizes |= {"head_dim": served.get_head_size()}
+    weights = "otherwise quantised" if served.quantization else "plain"
+    return {
+        "model_type": text.model_type,
+        "sizes": {name: size for name, size in sizes.items() if size is not None},
+        "dtype": str(served.dtype).removeprefix("torch."),
+        "state_dtype": str(state_dtype(config)).removeprefix("torch."),
+        "cache_dtype": cache_dtype(config),
+        "weights": "block FP8" if has_block_fp8(config) else weights,
+    }
+
+
 def check(command_line: Sequence[str]) -> dict[str, Any]:
     engine_config(parsed(command_line))
     return {}

@@ -8,6 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .. import settings
+from ..features import CALIBRATION
 from . import private
 from .locate import Installed
 
@@ -57,9 +59,11 @@ def notes(installed: Installed, environ: Mapping[str, str]) -> list[str]:
             found.append(f"They were timed beside {beside}. For this release, {_TUNE}.")
     shipped = sorted({key.gpu for key in tuning.shipped()})
     known = {*shipped, *(key.gpu for key in table)}
-    found += [
-        f"There are no figures for the {gpu}: {_TUNE}." for gpu in present if gpu not in known
-    ]
+    remedy = _TUNE
+    if CALIBRATION in installed.host.features and not settings.is_off(environ, settings.CALIBRATE):
+        remedy = f"a server calibrates at its first start. For a wider search, {_TUNE}"
+    unknown = (gpu for gpu in present if gpu not in known)
+    found += [f"There are no figures for the {gpu}: {remedy}." for gpu in unknown]
     if not present and not table:
-        found.append(f"On any GPU but the {' and the '.join(shipped)}, {_TUNE}.")
+        found.append(f"On any GPU but the {' and the '.join(shipped)}, {remedy}.")
     return found

@@ -15,8 +15,8 @@ FINISHED = "finished"
 REVERT_SCRIPT = "revert.py"
 
 _COMMAND_LINE_ONLY = {
-    *("measure", "tune", "compare", "qualify"),
-    *("cli", "display", "host_commands", "handover", "process", "__main__"),
+    *("compare", "qualify"),
+    *("cli", "display", "host_commands", "handover", "__main__"),
 }
 
 _INIT = '''\

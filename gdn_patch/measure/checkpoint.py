@@ -19,13 +19,7 @@ from ..privacy import Secrets
 
 REMEDY = "Give a Hub id, a model's folder or its config.json, or use --heads KEY,VALUE."
 FP8 = "float8_e4m3fn"
-GDN_SIZES = (
-    *("linear_num_key_heads", "linear_num_value_heads"),
-    *("linear_key_head_dim", "linear_value_head_dim", "hidden_size"),
-)
-ATTENTION_SIZES = ("num_attention_heads", "num_key_value_heads", "head_dim")
 
-_SIZES = (*GDN_SIZES, *ATTENTION_SIZES, *names.EXPERT_SIZES, "sliding_window", "layer_types")
 _CONFIG, _MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
 _LARGEST_CONFIG = 32 << 20  # quantised ones list every layer
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -110,7 +104,7 @@ def by_its_files(model: str, host: Host) -> Checkpoint:
     has_blocks = quantised.get("quant_method") == "fp8" and quantised.get("weight_block_size")
     return Checkpoint(
         model_type=str(config.get("model_type")),
-        sizes={name: config[name] for name in _SIZES if config.get(name) is not None},
+        sizes={name: config[name] for name in names.MODEL_SIZES if config.get(name) is not None},
         dtype=dtype,
         state_dtype=str(state) if state in _DTYPES else dtype,
         cache_dtype=_declared_cache(quantised) or dtype,
@@ -134,19 +128,7 @@ def _as_vllm_names_it(model: str) -> Iterator[str]:
 def by_vllm(model: str) -> Checkpoint:
     with _as_vllm_names_it(model) as name:
         config = vllm_config.engine_config(vllm_config.parsed([name, "--skip-tokenizer-init"]))
-    served, text = config.model_config, config.model_config.hf_text_config
-    sizes = {name: getattr(text, name, None) for name in _SIZES}
-    sizes |= {"num_key_value_heads": served.get_total_num_kv_heads()}
-    sizes |= {"head_dim": served.get_head_size()}
-    weights: Any = "otherwise quantised" if served.quantization else "plain"
-    return Checkpoint(
-        model_type=text.model_type,
-        sizes={name: size for name, size in sizes.items() if size is not None},
-        dtype=str(served.dtype).removeprefix("torch."),
-        state_dtype=str(vllm_config.state_dtype(config)).removeprefix("torch."),
-        cache_dtype=vllm_config.cache_dtype(config),
-        weights="block FP8" if vllm_config.has_block_fp8(config) else weights,
-    )
+    return Checkpoint(**vllm_config.checkpoint(config, names.MODEL_SIZES))
 
 
 def read(model: str, host: Host) -> tuple[Checkpoint, str | None]:

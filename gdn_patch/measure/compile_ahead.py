@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -66,13 +66,36 @@ def _work(operation: Operation, variant: str, layer: AnyLayer, gpu: Gpu) -> None
         compile_variant(operation, VARIANTS[variant], layer, gpu)
 
 
+def _worker_count() -> int:
+    return min(max(len(os.sched_getaffinity(0)) - 1, 1), _MOST_WORKERS)
+
+
+def compile_autotuned_side_by_side() -> None:
+    """For the rest of this process. FLA's kernels would compile hundreds of configs one by one."""
+    kind = triton.runtime.Autotuner
+    run, seen = kind.run, set()
+
+    def compile_then_run(kernel: Any, *arguments: Any, **named: Any) -> Any:
+        if kernel not in seen:
+            seen.add(kernel)
+            given = {name: value for name, value in named.items() if name != "warmup"}
+            with (
+                contextlib.suppress(Exception),  # the autotuner knows which errors to pass over
+                ThreadPoolExecutor(_worker_count()) as pool,
+                triton.AsyncCompileMode(pool),
+            ):
+                kernel.warmup(*arguments, **given)
+        return run(kernel, *arguments, **named)
+
+    kind.run = compile_then_run
+
+
 @contextlib.contextmanager
 def compilers(gpu: Gpu) -> Iterator[Submit]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "triton"])
-    workers = min(max(len(os.sched_getaffinity(0)) - 1, 1), _MOST_WORKERS)
     others = set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (gpu,))
+    pool = ProcessPoolExecutor(_worker_count(), context, _start_worker, (gpu,))
     jobs: dict[object, Future[None]] = {}
 
     def submit(
@@ -84,9 +107,9 @@ def compilers(gpu: Gpu) -> Iterator[Submit]:
             try:
                 work = operation, variant.name, layer, gpu._replace(held=held)
                 jobs[job] = pool.submit(_work, *work)
-            except BrokenExecutor as error:
+            except (BrokenExecutor, OSError) as error:  # the caller then compiles it itself
                 jobs[job] = Future()
-                jobs[job].set_exception(error)
+                jobs[job].set_exception(BrokenExecutor(error))
         return jobs[job]
 
     try:

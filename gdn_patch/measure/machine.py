@@ -3,6 +3,7 @@
 import os
 import platform
 from importlib.util import find_spec
+from typing import Any
 
 from .. import __version__
 from ..errors import PatchError
@@ -50,3 +51,13 @@ def describe(device: str) -> dict[str, str]:
         "triton": triton.__version__,
         "python": platform.python_version(),
     }
+
+
+def own_entries() -> list[dict[str, Any]]:
+    """This GPU's, from the user's table. With them a report is itself a table that we can ship."""
+    import torch
+
+    from gdn_decode import tuning
+
+    gpu = torch.cuda.get_device_name()
+    return tuning.as_json({key: entry for key, entry in tuning.users().items() if key.gpu == gpu})

@@ -27,6 +27,7 @@ class Choice:
     heads: Sequence[str] = ()
     states: Sequence[str] = ()
     fp8_cache: bool = False
+    known: Checkpoint | None = None  # the model, as a server has read it
 
     def __post_init__(self) -> None:
         if self.model and self.heads:
@@ -36,6 +37,8 @@ class Choice:
 
     @cached_property
     def _read(self) -> tuple[Checkpoint, str | None]:
+        if self.known:
+            return self.known, None
         return read(self.model, self.host) if self.model else (Checkpoint(), None)
 
     @property

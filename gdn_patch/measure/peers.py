@@ -19,6 +19,8 @@ class Stock:
         self.row: Any = check_compatibility(installed).row
         self.modules = self.row.modules
         unpatch()
+        # For a calibration: which of its kernels the server runs for the operation at hand
+        self.chosen: str | None = None
         self.other_name: str | None = None
         self.other_packed: Any = None
         if other:

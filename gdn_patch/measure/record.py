@@ -1,6 +1,7 @@
-"""What `check`, `bench`, `tune` and the tests know of an operation. ops/ has the records."""
+"""What `check`, `bench`, `tune` and calibration know of an operation. ops/ has the records."""
 
 import contextlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -105,6 +106,7 @@ class Target(NamedTuple):
     workload: Callable[..., Workload]
     ours: str = "ours"
     peers: tuple[str, ...] = ("stock",)  # the runs that a patched server could take instead
+    is_eager: bool = False  # a server runs it outside any graph, so its Python counts
 
 
 class Operation(ABC, Generic[LayerT]):
@@ -120,6 +122,9 @@ class Operation(ABC, Generic[LayerT]):
     benchmark_batches: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 128, 256)
     allocations = 0  # of scratch memory, in a call with its `arguments`
     wins_only_where_timed = False  # the host keeps all batches past `tuned_batches`
+    lone_wins_from = 0  # below this batch, the host also keeps a win between two of its own
+    calibrated_batches: tuple[int, ...] = (1, 4, 16, 64, 256)  # among the tuned ones
+    own_peers: Mapping[str, str] = {}  # by run: another operation of ours that it calls
 
     @abstractmethod
     def arguments(self, variant: Variant, layer: LayerT, batch: int, device: str) -> Arguments:
@@ -139,6 +144,14 @@ class Operation(ABC, Generic[LayerT]):
     @abstractmethod
     def candidates(self, variant: Variant, layer: LayerT, gpu: Gpu) -> Iterable[AnySchedule]:
         """The schedules that are worth trying for this variant's group, likelier ones first."""
+
+    def shortlist(self, variant: Variant, layer: LayerT, gpu: Gpu) -> Iterable[AnySchedule]:
+        """The few that a calibration tries. At least two must fit this GPU."""
+        return itertools.islice(self.candidates(variant, layer, gpu), 3)
+
+    def as_served(self, layer: LayerT, stock: Stock, room: int) -> LayerT:
+        """With the layouts that this host chooses."""
+        return layer
 
     def applies(self, variant: Variant, layer: LayerT) -> bool:
         return True

@@ -23,6 +23,14 @@ class Workload(NamedTuple):
     cycle: int = 1  # rounds after which the work repeats itself
 
 
+class Time(NamedTuple):
+    """Microseconds a layer. Other work on the GPU can only add to them."""
+
+    usual: float  # the median, over cycles, of a cycle's mean
+    least: float  # from each round's fastest replay
+    noise: float  # the share of a usual replay that the fastest did not need
+
+
 def layer_count(layer_bytes: int, room: int) -> int:
     """Enough that the graph's own launch hardly counts."""
     return min(max(room // layer_bytes, 2), 128)
@@ -49,14 +57,7 @@ def _stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def graph_microseconds(
-    workload: Workload, replays: int = REPLAYS, least_cycles: int = 3
-) -> dict[str, float]:
-    """Each one's time per layer in a CUDA graph: the median, over cycles, of a cycle's mean.
-
-    Replays take turns, each on a flushed L2 cache. The time of a run "overhead" is taken
-    off the others'.
-    """
+def _captured(workload: Workload) -> Runs:
     graphs, pool = {}, torch.cuda.graph_pool_handle()
     stream = _stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
@@ -70,27 +71,45 @@ def graph_microseconds(
             finally:
                 graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
+    return {name: graph.replay for name, graph in graphs.items()}
 
+
+def gpu_times(
+    workload: Workload, replays: int = REPLAYS, least_cycles: int = 3, is_eager: bool = False
+) -> dict[str, Time]:
+    """Of each run, in a CUDA graph unless `is_eager`.
+
+    Runs take turns, each on a flushed L2 cache. The time of a run "overhead" is taken
+    off the others'.
+    """
+    runs = workload.runs if is_eager else _captured(workload)
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-    spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
+    spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in runs}
     cycles = 1 + max(replays // workload.cycle, least_cycles)  # the first warms up
     for _ in range(cycles * workload.cycle):
         workload.before_round()
-        for name, graph in graphs.items():
+        for name, run in runs.items():
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             flush.zero_()
             start.record()
-            graph.replay()
+            run()
             end.record()
             spans[name].append((start, end))
     torch.cuda.synchronize()
     times = {}
     for name, pairs in spans.items():
         milliseconds = torch.tensor([start.elapsed_time(end) for start, end in pairs])
-        means = milliseconds.view(cycles, workload.cycle)[1:].mean(dim=1)
-        times[name] = 1e3 * means.median().item() / workload.layers
-    overhead = times.pop("overhead", 0)
-    return {name: max(time - overhead, 1e-3) for name, time in times.items()}
+        rounds = 1e3 * milliseconds.view(cycles, workload.cycle)[1:] / workload.layers
+        times[name] = rounds.mean(dim=1).median().item(), rounds.amin(dim=0).mean().item()
+    overhead = times.pop("overhead", (0, 0))[0]
+    return {
+        name: Time(max(usual - overhead, 1e-3), max(least - overhead, 1e-3), 1 - least / usual)
+        for name, (usual, least) in times.items()
+    }
+
+
+def graph_microseconds(workload: Workload) -> dict[str, float]:
+    return {name: found.usual for name, found in gpu_times(workload).items()}
 
 
 def python_microseconds(runs: Runs) -> dict[str, float]:

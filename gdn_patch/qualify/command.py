@@ -31,7 +31,7 @@ _MTP = ("--speculative-config", json.dumps({"method": "mtp", "num_speculative_to
 # Speed is not the question here, so each feature runs wherever it can.
 _EVERYWHERE = dict.fromkeys(
     (settings.ATTENTION, settings.DEFERRED_WRITES, settings.LEAN_STEP, settings.MOE), "1"
-)
+) | {settings.CALIBRATE: "0"}
 _IN_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", settings.STRICT: "0"}
 _NO_AUTOTUNING = {"VLLM_TRITON_FORCE_FIRST_CONFIG": "1"}  # of the prefill, which takes minutes
 

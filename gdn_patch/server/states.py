@@ -4,11 +4,15 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from .. import settings
 from ..features import Feature, Tier
 from ..hosts.table import Host, Row
 from ..verdicts import Verdict, refused, switched_off
+
+if TYPE_CHECKING:
+    from ..calibration.course import Course
 
 
 @dataclass
@@ -18,6 +22,8 @@ class States:
     row: Row = field(init=False)
 
     heading: str = "gdn-decode"
+    installed: str = ""  # the host's name and version
+    calibration: "Course | None" = None
     shortfall: str | None = None  # what the user does not get in this release of the host
     # By a feature's name
     running: set[str] = field(default_factory=set)

@@ -1,1 +1,1 @@
-"""The `tune` command: finds this GPU's schedules, and stores them."""
+"""Finds this GPU's schedules: for the `tune` command, and in short for a server's calibration."""

@@ -18,6 +18,8 @@ class Timing(NamedTuple):
 
     ours: Mapping[AnySchedule, float]
     peers: Mapping[str, float]  # by run
+    least: Mapping[str, float] = {}  # the peers', with the least disturbance
+    noise: float = 0  # the most of any run
 
     @property
     def peer(self) -> float | None:
@@ -97,6 +99,18 @@ def wins(schedule: AnySchedule, timings: list[Timing], run: str = "") -> bool:
     """
     pairs = ((t.ours[schedule], t.peers[run] if run else t.peer) for t in timings)
     return all(math.log(ours / peer) <= _NOISE for ours, peer in pairs if peer)
+
+
+def wins_clearly(schedule: AnySchedule, timings: list[Timing]) -> bool:
+    """Ours at its usual against every peer at its best, so that noise counts against us."""
+    return all(math.log(min(t.least.values()) / t.ours[schedule]) > _NOISE for t in timings)
+
+
+def without_lone_wins(won: Mapping[int, bool], below: int) -> dict[int, bool]:
+    """Those between two of the host's."""
+    lost = [batch for batch in won if not won[batch]]
+    first, last = min(lost, default=0), min(max(lost, default=0), below)
+    return {batch: ours and not first < batch < last for batch, ours in won.items()}
 
 
 def ours_runs(won: Mapping[int, bool], row_size: int) -> Ranges[bool]:

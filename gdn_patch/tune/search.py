@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, chain
 from statistics import fmean
 
@@ -14,7 +14,7 @@ import torch
 
 from gdn_decode.launch import gpu_of
 from gdn_decode.schedule import Variant
-from gdn_decode.tuning import AnySchedule, Comparison, Entry, Ranges
+from gdn_decode.tuning import AnyKey, AnySchedule, Comparison, Entry, Ranges
 
 from ..errors import PatchError
 from ..measure.compile_ahead import Submit, compilers
@@ -48,7 +48,13 @@ class Result:
     rows: list[Row]
 
 
+class NoScheduleError(PatchError):
+    pass
+
+
 class Search:
+    """As `tune` makes it."""
+
     def __init__(
         self,
         operation: Operation,
@@ -60,43 +66,60 @@ class Search:
     ):
         self.operation, self.group, self.layer, self.device = operation, group, layer, device
         self.stock, self.room, self.gpu = stock, room, gpu_of(torch.device(device))
+        self.checked = group[-1:]  # it can run the others' schedules too
+        self.left_out: set[str] = set()  # peers
         self.before = {variant: variant.schedules(layer.shape, self.gpu) for variant in group}
-        defaults = [variant.defaults(layer.shape, self.gpu) for variant in group]
-        self.in_use = self._runnable(
-            s for r in (*defaults, *self.before.values()) for s in r.values
-        )
-        found = operation.candidates(group[0], layer, self.gpu)
-        self.candidates = self._runnable([*self.in_use, *found])
         self.dropped: Counter[str] = Counter()
-        self.jobs: dict[AnySchedule, futures.Future[None]] = {}
+        self.jobs: dict[AnySchedule, list[futures.Future[None]]] = {}
 
     def _runnable(self, schedules: Iterable[AnySchedule]) -> list[AnySchedule]:
         return list(dict.fromkeys(self.group[0].runnable(s, self.gpu) for s in schedules))
 
+    @cached_property
+    def in_use(self) -> list[AnySchedule]:
+        defaults = [variant.defaults(self.layer.shape, self.gpu) for variant in self.group]
+        return self._runnable(s for r in (*defaults, *self.before.values()) for s in r.values)
+
+    @cached_property
+    def candidates(self) -> list[AnySchedule]:
+        found = self.operation.candidates(self.group[0], self.layer, self.gpu)
+        return self._runnable([*self.in_use, *found])
+
+    def _batches(self, variant: Variant) -> list[int]:
+        return self.operation.tuned_batches(variant, self.layer, self.room)
+
+    def _wins(self, schedule: AnySchedule, found: list[choose.Timing], run: str) -> bool:
+        return choose.wins(schedule, found, run)
+
+    def _family(self, schedule: AnySchedule) -> Hashable:
+        work = self.layer, schedule, self.device
+        return tuple(validate.family_of(self.operation, each, *work) for each in self.checked)
+
     def start_compiling(self, submit: Submit) -> None:
-        work = self.operation, self.group[-1], self.layer
-        self.jobs = {schedule: submit(*work, schedule) for schedule in self.candidates}
+        self.jobs = {
+            schedule: [submit(self.operation, each, self.layer, schedule) for each in self.checked]
+            for schedule in self.candidates
+        }
 
     def _validate(self, deadline: float) -> choose.Families:
         families: dict[AnySchedule, Hashable] = {}
-        for schedule, job in self.jobs.items():
+        for schedule, jobs in self.jobs.items():
             # Those in use go first, and one sound schedule is needed however long it takes.
             needed = schedule in self.in_use or not families
             try:
-                job.result(None if needed else max(deadline - time.monotonic(), 0))
+                for job in jobs:
+                    job.result(None if needed else max(deadline - time.monotonic(), 0))
             except (futures.TimeoutError, futures.CancelledError, futures.BrokenExecutor):
                 if not needed:
                     job.cancel()
                     self.dropped["were not compiled in time (a second run gets further)"] += 1
                     continue
             try:
-                families[schedule] = validate.family_of(
-                    self.operation, self.group[-1], self.layer, schedule, self.device
-                )
+                families[schedule] = self._family(schedule)
             except validate.DroppedError as why:
                 self.dropped[str(why)] += 1
         if not families:
-            raise PatchError(
+            raise NoScheduleError(
                 f"No schedule of the {self.group[0].name} kernel passed for {self.layer}: they "
                 f"{', '.join(self.dropped)}. Run `check`, and do not apply the kernels if it fails."
             )
@@ -110,7 +133,7 @@ class Search:
                 raise torch.OutOfMemoryError
             finalists = families if first_round else choose.finalists(families, timed.values())
             for variant in self.group:
-                batches = self.operation.tuned_batches(variant, self.layer, self.room)
+                batches = self._batches(variant)
                 first = {batches[0], batches[len(batches) // 3], batches[-2:][0]}
                 for batch in (batch for batch in batches if (batch in first) == first_round):
                     before = self.before[variant].at(batch * self.layer.row_size)
@@ -121,7 +144,7 @@ class Search:
                         and not variant.fault_in(schedule)
                     ]
                     work = self.operation, variant, self.layer, batch, schedules
-                    if found := timings.time_schedules(*work, self.stock, self.room):
+                    if found := timings.time_schedules(*work, self.stock, self.room, self.left_out):
                         timed[variant][batch] = found
         return timed
 
@@ -141,13 +164,14 @@ class Search:
         size, found = self.layer.row_size, {}
         rivals = self.operation.rivals(self.layer, self.stock) or {"": self.stock.host.package}
         for run, name in rivals.items():
-            won = {b: choose.wins(chosen.at(b * size), by_batch[b], run) for b in by_batch}
+            won = {b: self._wins(chosen.at(b * size), by_batch[b], run) for b in by_batch}
+            won = choose.without_lone_wins(won, self.operation.lone_wins_from)
             if self.operation.wins_only_where_timed:
                 won[max(won) + 1] = False
             found[name] = Comparison(self.stock.version, choose.ours_runs(won, size))
         return found
 
-    def run(self, deadline: float) -> Result:
+    def find(self, deadline: float) -> tuple[dict[AnyKey, Entry], list[Row]]:
         families = self._validate(deadline)
         timed = self._time(families)
         members = choose.winners(families, timed.values())
@@ -159,9 +183,13 @@ class Search:
             entries[variant.key(self.layer.shape, self.gpu)] = Entry(
                 chosen, self._comparisons(chosen, by_batch)
             )
+        return entries, all_rows
+
+    def run(self, deadline: float) -> Result:
+        entries, rows = self.find(deadline)
         store.save(entries)
         name = self.group[0].name
-        return Result(str(self.layer), name, len(self.jobs), dict(self.dropped), all_rows)
+        return Result(str(self.layer), name, len(self.jobs), dict(self.dropped), rows)
 
 
 @contextlib.contextmanager

@@ -44,6 +44,7 @@ def time_schedules(
     schedules: Collection[AnySchedule],
     stock: Stock | None,
     room: int,
+    left_out: Collection[str] = (),  # peers
 ) -> list[Timing]:
     """One for each of the variant's targets, or none if the batch does not fit."""
 
@@ -53,13 +54,19 @@ def time_schedules(
 
     def measure(target: Target) -> Timing:
         workload = target.workload(layer, batch, stock, room=room)
-        runs = {n: f for n, f in workload.runs.items() if n in (*target.peers, "overhead")}
+        wanted = {*target.peers, "overhead"}.difference(left_out)
+        runs = {name: run for name, run in workload.runs.items() if name in wanted}
         runs |= {str(s): partial(held, s, workload.runs[target.ours]) for s in schedules}
         # A time that is the difference of two needs more replays.
         replays = timing.REPLAYS if "overhead" in runs else 7
-        times = timing.graph_microseconds(workload._replace(runs=runs), replays, least_cycles=2)
+        times = timing.gpu_times(workload._replace(runs=runs), replays, 2, target.is_eager)
         peers = {name: times[name] for name in target.peers if name in times}
-        return Timing({schedule: times[str(schedule)] for schedule in schedules}, peers)
+        return Timing(
+            {schedule: times[str(schedule)].usual for schedule in schedules},
+            {name: time.usual for name, time in peers.items()},
+            {name: time.least for name, time in peers.items()},
+            0 if target.is_eager else max(time.noise for time in times.values()),  # a CPU's varies
+        )
 
     try:
         return list(map(measure, operation.targets(variant, stock)))

@@ -13,6 +13,7 @@ from ..measure.accuracy import FEW_ROWS, Outcome
 from ..measure.record import AnyLayer, Operation
 
 _MANY_ROWS = 6 if INTERPRETED else 35  # past the 32 that the replay kernel balances together
+WRONG = "gave wrong results"
 
 
 class DroppedError(Exception):
@@ -39,7 +40,7 @@ def family_of(
     except Exception as error:  # Triton's errors have no common base
         raise DroppedError(f"could not run ({type(error).__name__})") from error
     if not (many.passed and few.passed):
-        raise DroppedError("gave wrong results")
+        raise DroppedError(WRONG)
     if (digest := _digest(many)) != _digest(few):
         raise DroppedError("broke batch invariance")
     return schedule.family, digest

@@ -1,4 +1,4 @@
-"""Which schedules a kernel runs: those of the user's table, of ours, or of a rule of thumb."""
+"""Which schedules a kernel runs: those that were measured, or those of a rule of thumb."""
 
 import math
 from abc import ABC, abstractmethod
@@ -34,13 +34,20 @@ class Gpu(NamedTuple):
         return self.backend == "cuda" and int(self.arch) >= 90
 
     @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that one program can have."""
+        if self.backend != "cuda":
+            return 64 << 10
+        return (227 if 90 <= int(self.arch) < 120 else 163 if self.arch in (80, 87) else 99) << 10
+
+    @property
     def reads_fp8(self) -> bool:
         return self.backend != "cuda" or int(self.arch) >= 89
 
 
 INTERPRETER = Gpu("interpreter", "", 32, "interpreter")
 
-H100 = "NVIDIA H100 80GB HBM3"  # lends its defaults to the sm_90 GPUs that have none
+H100 = "NVIDIA H100 80GB HBM3"  # lends its schedules to the sm_90 GPUs that have none
 SMALLEST_DOT = 16
 
 
@@ -83,9 +90,10 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
     @abstractmethod
     def key(self, shape: ShapeT, gpu: Gpu) -> AnyKey: ...
 
-    def runnable(self, schedule: ScheduleT, gpu: Gpu) -> ScheduleT:
+    def runnable(self, schedule: Any, gpu: Gpu) -> ScheduleT:
         """Without the options that this GPU lacks."""
-        return schedule
+        lacks_it = getattr(schedule, "dependent_launch", False) and not gpu.overlaps_launches
+        return schedule._replace(dependent_launch=False) if lacks_it else schedule
 
     def fault_in(self, schedule: ScheduleT) -> str | None:
         """Why a table must not give it this schedule."""
@@ -100,41 +108,34 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
         first = self.same_bits_as or self
         return [other for other in tuning.VARIANTS.values() if first in (other, other.same_bits_as)]
 
-    def _shipped_like(self, key: AnyKey) -> list[AnyKey]:
-        """The entries for its very GPU whose schedules would fit."""
-        own = (other for other in tuning.shipped() if other.kernel == self.name)
-        return [other for other in own if other.gpu == key.gpu and key.distance(other) < math.inf]
-
-    def _nearest_shipped(self, shape: ShapeT, gpu: Gpu) -> Entry | None:
-        key, table = self.key(shape, gpu), tuning.shipped()
-        if gpu.arch == 90 and not any((k.gpu, k.kernel) == (key.gpu, self.name) for k in table):
-            key = key._replace(gpu=H100)
-        alike = self._shipped_like(key)
-        return table[min(alike, key=key.distance)] if alike else None
-
     def defaults(self, shape: ShapeT, gpu: Gpu) -> Ranges[ScheduleT]:
-        entry = self._nearest_shipped(shape, gpu)
-        return entry.ladder if entry else self.rule_of_thumb(shape, gpu)
+        """Ours for the nearest shape. They make a good guess, and show no win."""
+        key, table = self.key(shape, gpu), tuning.shipped()
+        own = [other for other in table if other.kernel == self.name]
+        if gpu.arch == 90 and not any(other.gpu == key.gpu for other in own):
+            key = key._replace(gpu=H100)
+        alike = [other for other in own if other.gpu == key.gpu and key.distance(other) < math.inf]
+        return (
+            table[min(alike, key=key.distance)].ladder if alike else self.rule_of_thumb(shape, gpu)
+        )
+
+    def figures(self, shape: ShapeT, gpu: Gpu) -> list[Entry]:
+        """For this very GPU and shape. An earlier one wins."""
+        key = self.key(shape, gpu)
+        return [table[key] for table in tuning.tables().values() if key in table]
 
     def schedules(self, shape: ShapeT, gpu: Gpu) -> Ranges[ScheduleT]:
         if gpu.held:
             found = always(gpu.held)
-        elif entry := tuning.users().get(self.key(shape, gpu)):
-            found = entry.ladder
-        else:
-            found = self.defaults(shape, gpu)
+        else:  # a failed calibration leaves an entry without any
+            ladders = [entry.ladder for entry in self.figures(shape, gpu) if entry.ladder]
+            found = ladders[0] if ladders else self.defaults(shape, gpu)
         return Ranges((limit, self.runnable(schedule, gpu)) for limit, schedule in found)
-
-    def shipped_wins(self, shape: ShapeT, gpu: Gpu) -> Entry | None:
-        """The entry of ours whose comparisons with the hosts hold for this shape and GPU."""
-        return self._nearest_shipped(shape, gpu)
 
     def compared_with(self, shape: ShapeT, gpu: Gpu, host: str) -> Ranges[bool] | None:
         """Where ours measured faster than this host's kernel, if anyone has timed the two."""
-        for entry in (tuning.users().get(self.key(shape, gpu)), self.shipped_wins(shape, gpu)):
-            if entry and host in entry.hosts:
-                return entry.hosts[host].ours_runs
-        return None
+        found = (entry.hosts[host] for entry in self.figures(shape, gpu) if host in entry.hosts)
+        return next((comparison.ours_runs for comparison in found), None)
 
     def ours_runs(self, shape: ShapeT, gpu: Gpu, host: str) -> Ranges[bool]:
         """Where ours should replace this host's kernel."""
@@ -142,23 +143,10 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
         return found or always(self.replaces_untuned or gpu.interpreted)
 
     def was_timed(self, shape: ShapeT, gpu: Gpu) -> bool:
-        """On this very GPU: by the user for this shape, or by us for one like it."""
-        key = self.key(shape, gpu)
-        return bool(self._shipped_like(key)) or key in tuning.users() or gpu.interpreted
+        return bool(self.figures(shape, gpu)) or gpu.interpreted
 
     def origin(self, shape: ShapeT, gpu: Gpu) -> str | None:
         """Where the schedules come from, if they were timed for this very GPU and shape."""
         key = self.key(shape, gpu).main
-        if key in tuning.users():
-            return f"your table: {tuning.path()}"
-        return "its own defaults" if key in tuning.shipped() else None
-
-
-class ExactVariant(Variant[ShapeT, ScheduleT]):
-    """Its rivals come close, so only figures for this very GPU and shape show a win."""
-
-    def runnable(self, schedule: Any, gpu: Gpu) -> ScheduleT:
-        return schedule if gpu.overlaps_launches else schedule._replace(dependent_launch=False)
-
-    def shipped_wins(self, shape: ShapeT, gpu: Gpu) -> Entry | None:
-        return tuning.shipped().get(self.key(shape, gpu))
+        tables = tuning.tables().items()
+        return next((name for name, table in tables if key in table and table[key].ladder), None)

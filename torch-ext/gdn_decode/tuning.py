@@ -178,6 +178,15 @@ def encode(table: Mapping[Any, Entry]) -> bytes:
     return f"{{{', '.join(parts)}}}\n".encode()
 
 
+def as_json(table: Mapping[Any, Entry]) -> list[dict[str, Any]]:
+    """Its entries, for another JSON file."""
+    return [_stored_entry(key, entry) for key, entry in table.items()]
+
+
+def from_json(entries: list[dict[str, Any]]) -> Table:
+    return decode(json.dumps({"format": FORMAT, "entries": entries}).encode())
+
+
 def path(environ: Mapping[str, str] = os.environ) -> Path:
     cache = Path(environ.get("XDG_CACHE_HOME") or "~/.cache")
     chosen = environ.get(VARIABLE) or cache / "gdn-decode" / "tuning.json"
@@ -216,4 +225,15 @@ def users() -> Table:
 
 @functools.cache
 def shipped() -> Table:
-    return decode(Path(__file__).with_name("defaults.json").read_bytes())
+    """Users' files lie beside our own, as they sent them."""
+    files = sorted(Path(__file__).parent.glob("defaults*.json"))
+    return Table(pair for file in files for pair in decode(file.read_bytes()).items())
+
+
+CALIBRATED = Table()  # a server fills it before its first kernel runs
+
+
+def tables() -> dict[str, Table]:
+    """By their names for users. An earlier one wins."""
+    found = {f"your table: {path()}": users(), "its calibration": CALIBRATED}
+    return found | {"its own defaults": shipped()}

@@ -69,6 +69,8 @@ DECODE_FIELDS = (
 )
 PROMPT_FIELDS = ("num_prefill_tokens", "has_initial_state")
 
+GROUP_TIMEOUTS = ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds")  # of ranks
+
 # Fields of the compilation config
 GRAPH_SETTINGS = (
     *("cudagraph_capture_sizes", "max_cudagraph_capture_size"),
@@ -86,8 +88,16 @@ EXPERT_SIZES = (
     *("num_experts", "num_experts_per_tok", "hidden_size"),
     *("moe_intermediate_size", "shared_expert_intermediate_size"),
 )
+GDN_SIZES = (
+    *("linear_num_key_heads", "linear_num_value_heads"),
+    *("linear_key_head_dim", "linear_value_head_dim", "hidden_size"),
+)
+ATTENTION_SIZES = ("num_attention_heads", "num_key_value_heads", "head_dim")
+MODEL_SIZES = (*GDN_SIZES, *ATTENTION_SIZES, *EXPERT_SIZES, "sliding_window", "layer_types")
 
+# Variables
 OUTPUTS_AT_ONCE = "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE"
+START_TIMEOUT = "VLLM_ENGINE_READY_TIMEOUT_S"
 
 # Our roles for its modules
 TRITON_BACKEND, FLASH_BACKEND, MOE_RUNNER = "triton attention", "flash attention", "moe runner"

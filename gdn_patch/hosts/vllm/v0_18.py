@@ -63,6 +63,7 @@ _V0_18 = Release(
             HostCode(FLASH_BACKEND, "forward"),  # from 0.30 it calls through a wrapper
             CONSTRUCTOR,
         ),
+        features.CALIBRATION: (CONSTRUCTOR,),
     },
 )
 _V0_19 = _V0_18.followed_by((0, 19), {"layer": f"{LAYERS}.mamba.gdn_linear_attn"})
@@ -155,6 +156,7 @@ _STRUCTURE = {
         HostCode("checkpoints", "MambaPrefillCheckpointMetadata", "fields", may_be_absent=True),
     ),
     features.ATTENTION: IN_THE_LAYER,
+    features.CALIBRATION: IN_THE_LAYER,
     features.EXPERTS: (*IN_THE_LAYER, seam(names.MOE_RUNNER, names.MOE_FORWARD)),
 }
 _V0_26 = _V0_24.followed_by(

@@ -11,6 +11,7 @@ from gdn_decode.attention.reference import FP8
 from gdn_decode.attention.schedules import Shape
 
 from ...errors import PatchError
+from ...hosts.vllm.names import ATTENTION_SIZES
 from .. import checkpoint
 from ..model import Choice, short_name
 from ..timing import Arguments
@@ -52,7 +53,7 @@ class Layer:
 def chosen_layers(choice: Choice) -> list[Layer]:
     """Empty unless a model is named whose attention the kernel covers."""
     found, config, tp = choice.checkpoint, choice.checkpoint.sizes, choice.tp
-    HQ, H, D = map(config.get, checkpoint.ATTENTION_SIZES)
+    HQ, H, D = map(config.get, ATTENTION_SIZES)
     is_fp8 = choice.fp8_cache or found.cache_dtype == checkpoint.FP8
     if not (type(HQ) is type(H) is type(D) is int) or min(HQ, H, D) < 1:
         return []

@@ -22,6 +22,8 @@ def _backend(stock: Stock, role: str) -> Any:
 
 def _flash_version(stock: Stock, layer: Layer) -> int | None:
     """None where vLLM has none for this layer."""
+    if stock.chosen:
+        return next((n for n in (2, 3, 4) if names.attention_rival(n) == stock.chosen), None)
     backend = _backend(stock, names.FLASH_BACKEND)
     version = backend.get_flash_attn_version() if hasattr(backend, names.FLASH) else None
     return None if version == 2 and (layer.fp8 or layer.sinks) else version
@@ -33,7 +35,7 @@ def rivals(stock: Stock | None, layer: Layer) -> dict[str, str]:
         return {}
     version = _flash_version(stock, layer)
     flash = {"flash": names.attention_rival(version)} if version else {}
-    return flash | {"triton": names.attention_rival(None)}
+    return flash if flash and stock.chosen else flash | {"triton": names.attention_rival(None)}
 
 
 def _common(x: Arguments) -> Arguments:

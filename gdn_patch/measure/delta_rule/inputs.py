@@ -62,10 +62,11 @@ class Inputs:
         return torch.tensor(starts, dtype=torch.int32, device=self.device)
 
     def with_conv(self, rows: int, slots: int, width: int) -> dict[str, Any]:
-        """For the steps, whose conv state has vLLM's default layout: channels innermost."""
+        """For the steps. By default, vLLM's conv state has its channels innermost."""
         x = self.token(rows) | self.weights_and_pool(slots)
+        history = self.normal(slots + 1, width - 1, self.layer.qkv_width).mT
         return x | {
-            "conv_state": self.normal(slots + 1, width - 1, self.layer.qkv_width).mT,
+            "conv_state": history.contiguous() if self.layer.channels_first else history,
             "conv_weight": self.normal(self.layer.qkv_width, width) * 0.4,
         }
 

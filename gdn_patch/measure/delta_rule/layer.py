@@ -9,7 +9,8 @@ from gdn_decode.delta_rule.layout import MAX_HEAD_SIZE
 from gdn_decode.delta_rule.schedule import Shape
 
 from ...errors import PatchError
-from ..checkpoint import GDN_SIZES, REMEDY
+from ...hosts.vllm.names import GDN_SIZES
+from ..checkpoint import REMEDY
 from ..model import DTYPES, Choice, short_name
 
 
@@ -22,6 +23,7 @@ class Layer:
     state_dtype: torch.dtype = torch.float32
     dtype: torch.dtype = torch.bfloat16
     hidden: int = 2048  # the width of the projections on either side
+    channels_first: bool = False  # in the conv's history
 
     @property
     def shape(self) -> Shape:

@@ -1,14 +1,17 @@
 """The layers, batch sizes and candidates that these records have in common."""
 
+import importlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 import torch
 
 from gdn_decode.delta_rule.schedule import Schedule, tiling
-from gdn_decode.schedule import Gpu, Variant
+from gdn_decode.schedule import Gpu, Variant, power_of_2
 
 from ..model import Choice
+from ..peers import Stock
 from ..record import Layers, Operation
 from .layer import Layer, chosen_layers, with_states
 
@@ -42,6 +45,10 @@ class DeltaRuleOperation(Operation[Layer]):
     def chosen_layers(self, choice: Choice) -> list[Layer]:
         return chosen_layers(choice)
 
+    def as_served(self, layer: Layer, stock: Stock, room: int) -> Layer:
+        home = importlib.import_module(stock.modules["layer"])
+        return replace(layer, channels_first=getattr(home, "is_conv_state_dim_first", bool)())
+
     def benchmark_layers(self, choice: Choice) -> list[Layer]:
         states = choice.states or (("fp32", "bf16") if choice.heads else ())
         return with_states(chosen_layers(choice) or self.default_benchmark_layers, states)
@@ -74,3 +81,10 @@ def banded(
         band = tiling(layer.shape, gpu, schedule).band
         if band <= rows and rows * layer.K <= MOST_VALUES * count * gpu.warp_size:
             yield schedule
+
+
+def few_bands(layer: Layer, gpu: Gpu, *rows: int) -> list[Schedule]:
+    """Tiles of these rows. The GB10 also gets its published best: one program for each head."""
+    tiles = [(count, 1) for count in rows]
+    tiles += [(32, max(power_of_2(layer.V) // 32, 1))] * (gpu.arch == 121)
+    return [schedule for schedule in banded(layer, gpu, (4,), tiles) if schedule.lanes == 16]

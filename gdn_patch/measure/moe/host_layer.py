@@ -50,6 +50,8 @@ def _engine_config(dtype: torch.dtype) -> Any:
 def config_for(layer: Layer) -> Any:
     config = copy.copy(_engine_config(layer.dtype))
     config.model_config = copy.deepcopy(config.model_config)
+    config.kernel_config = copy.copy(config.kernel_config)
+    config.kernel_config.moe_backend = layer.backend
     sizes = layer.E, layer.top, layer.C, layer.inner, layer.shared or layer.inner
     fields = zip(names.EXPERT_SIZES, sizes, strict=True)
     vars(config.model_config.hf_text_config).update(fields, model_type=layer.model_type)

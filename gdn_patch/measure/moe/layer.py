@@ -31,6 +31,7 @@ class Layer:
     gate_up: str = "halves"
     like_gpt_oss: bool = False  # its biases and its activation
     model_type: str = "qwen3_5_moe_text"  # vLLM's choice of backend can depend on it
+    backend: str = "auto"  # as in --moe-backend
 
     row_size = 1
 

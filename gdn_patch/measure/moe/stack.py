@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -81,7 +82,8 @@ _latest: dict[tuple[Layer, Stock | None], Stack] = {}
 
 def stack_of(layer: Layer, stock: Stock | None, room: int) -> Stack:
     """One is kept, as it takes gigabytes and seconds."""
-    if (layer, stock) not in _latest:
+    key = replace(layer, gate_up="") if stock else layer, stock  # the host has its own layout
+    if key not in _latest:
         _latest.clear()
-        _latest[layer, stock] = Stack(layer, stock, room)
-    return _latest[layer, stock]
+        _latest[key] = Stack(layer, stock, room)
+    return _latest[key]

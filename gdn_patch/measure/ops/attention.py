@@ -111,6 +111,8 @@ class Attention(Operation[Layer]):
     rows = Sequences(("q", "out"), ("block_table", "seq_lens"), "cu_seqlens_q")
     allocations = 1
     wins_only_where_timed = True
+    lone_wins_from = 64  # in a server, ours measured no faster at such wins
+    calibrated_batches = (1, 2, 8, 64, 256)
 
     def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
         queries, lengths = (
@@ -193,6 +195,13 @@ class Attention(Operation[Layer]):
 
     def compiled_as(self, schedule: Schedule) -> Schedule:
         return schedule._replace(programs=min(schedule.programs, 1))  # their number is an argument
+
+    def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> list[Schedule]:
+        if variant not in _TUNED_PROMPTS:
+            sizes = [(5, 2), (5, 4), (3, 2)]
+            return [Schedule(SPLIT_ROWS, 32, 4, n, waves * wave(gpu), True) for n, waves in sizes]
+        first = (128, 64, 8, 2) if gpu.shared_bytes > 200 << 10 else (64, 16, 8, 2)
+        return [Schedule(*sizes, dependent_launch=True) for sizes in (first, (64, 32, 4, 2))]
 
 
 RECORD = Attention()

@@ -87,6 +87,8 @@ class Deferred(DeltaRuleOperation):
     rows = Rows(("mixed_qkv", "a", "b", "z", "out", "indices", "ages"))
     allocations = 1  # for the conv's output
     slots, pools = "indices", (*POOLS, "conv_state")
+    calibrated_batches = (2, 4, 8, 16, 32, 128)
+    own_peers = step.RECORD.own_peers
 
     def applies(self, variant: Variant, layer: Layer) -> bool:
         return variant is FULL_READS or replay.allows_half_reads(layer)
@@ -150,6 +152,9 @@ class Deferred(DeltaRuleOperation):
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
         return verify.RECORD.candidates(variant, layer, gpu)
+
+    def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> list[Schedule]:
+        return verify.RECORD.shortlist(variant, layer, gpu)
 
 
 RECORD = Deferred()

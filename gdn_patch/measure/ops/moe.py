@@ -48,6 +48,10 @@ def _exact(layer: Layer, batch: int, device: str) -> Tensor:
     return _outputs(x)
 
 
+def _down_rows(layer: Layer, gpu: Gpu, warps: int, loads: int) -> int:
+    return min(max(down_rows_in(warps * gpu.warp_size * loads, layer.shape), 1), 128)
+
+
 class Moe(Operation[Layer]):
     name = "moe"
     function = staticmethod(moe.moe_decode)
@@ -69,6 +73,7 @@ class Moe(Operation[Layer]):
     benchmark_batches = (1, 2, 4, 8, 16, 32)
     allocations = 1
     wins_only_where_timed = True
+    calibrated_batches = (1, 2, 4, 8, 16)
 
     def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
         return _arguments(layer, batch, device)
@@ -97,6 +102,10 @@ class Moe(Operation[Layer]):
         both = (each for layer in whole for each in (layer, replace(layer, shared=0)))
         return [layer for layer in dict.fromkeys(both) if self.applies(EXPERTS, layer)]
 
+    def as_served(self, layer: Layer, stock: Stock, room: int) -> Layer:
+        layer = replace(layer, backend=stock.chosen or "auto")
+        return replace(layer, gate_up=stack_of(layer, stock, room).weights[0]["experts"].gate_up)
+
     def benchmarks(self, stock: Stock | None) -> list[Benchmark]:
         return [Benchmark("experts", EXPERTS, partial(_workload, 0))]
 
@@ -117,10 +126,17 @@ class Moe(Operation[Layer]):
         """Small programs won on an H100, with one or two loads for each thread and expert."""
         for units, chunk, registers in ((2, 512, 128), (1, 512, 80), (2, 1024, 96)):
             for warps, loads in ((2, 2), (4, 1), (1, 2), (2, 1)):
-                rows = min(max(down_rows_in(warps * gpu.warp_size * loads, layer.shape), 1), 128)
+                rows = _down_rows(layer, gpu, warps, loads)
                 # One token wants all its loads early. More want more programs on the GPU at once.
                 for early, budget in ((layer.top, None), (4, 64 * loads), (0, 64 * loads)):
                     yield Schedule(units, chunk, 1, rows, warps, early, True, registers, budget)
+
+    def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> list[Schedule]:
+        return [
+            Schedule(2, 512, 1, _down_rows(layer, gpu, warps, 2), warps, early, True, 128, budget)
+            for warps in (2, 1)
+            for early, budget in ((layer.top, None), (0, 128))
+        ]
 
 
 RECORD = Moe()

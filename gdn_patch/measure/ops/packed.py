@@ -13,7 +13,7 @@ from gdn_decode.schedule import Gpu, Variant
 from ...hosts.vllm import names
 from ..delta_rule.inputs import Inputs
 from ..delta_rule.layer import Layer
-from ..delta_rule.record import DeltaRuleOperation, banded
+from ..delta_rule.record import DeltaRuleOperation, banded, few_bands
 from ..peers import Stock, stock_kernel
 from ..record import Benchmark, Rows, Target
 from ..timing import ROOM, Arguments, Runs, Workload, calls, layer_count, over
@@ -72,6 +72,9 @@ class Packed(DeltaRuleOperation):
             yield schedule
             if schedule.tiles == 1:
                 yield schedule._replace(prefetch=True)
+
+    def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> list[Schedule]:
+        return few_bands(layer, gpu, 32, 16, 8)
 
 
 RECORD = Packed()

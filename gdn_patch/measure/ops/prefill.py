@@ -60,14 +60,18 @@ def _flashinfer(layer: Any, prepared: Sequence[Tensor], x: Arguments) -> None:
     layer.QwenGatedDeltaNetAttention._forward_flashinfer_prefill(None, *prepared, step, **pools)
 
 
-def _fla(layer: Any, prepared: Sequence[Tensor], x: Arguments) -> None:
+def _on_copies(layer: Any, prepared: Sequence[Tensor], x: Arguments, chunks: Any) -> None:
     state, indices, has_state = x["state"], x["indices"], x["has_initial_state"]
     if hasattr(layer, "gather_initial_states"):
         initial = layer.gather_initial_states(state, indices, has_state)
     else:
         initial = state[indices].where(has_state[:, None, None, None], 0)
-    out, final = layer.fla_chunk_gated_delta_rule(
-        *prepared, initial_state=initial, output_final_state=True, cu_seqlens=x["cu_seqlens"]
+    out, final = chunks(
+        *prepared,
+        initial_state=initial,
+        output_final_state=True,
+        cu_seqlens=x["cu_seqlens"],
+        use_qk_l2norm_in_kernel=False,
     )
     if hasattr(layer, "scatter_states"):
         layer.scatter_states(state, final, indices)
@@ -88,20 +92,26 @@ def stock_prefill(
     tables = stock_kernel(stock, "metadata", names.CONV_TABLES)(starts.cpu(), device=starts.device)
     metadata = SimpleNamespace(**dict(zip(names.CONV_TABLE_FIELDS, tables, strict=True)))
 
+    in_place = flashinfer and stock.row.prefills_in_place
+    chunks = layer.fla_chunk_gated_delta_rule
+    if flashinfer:
+        chunks = partial(layer.ChunkGatedDeltaRule.forward_cuda, None)
+    finish = _flashinfer if in_place else partial(_on_copies, chunks=chunks)
+
     def run(**x: Any) -> None:
         x["cu_seqlens"] = starts  # FLA keeps its chunks' tables for only a few such tensors
         qkv, weight, history = x["mixed_qkv"], x["conv_weight"], x["conv_state"]
         gates = {name: x[name] for name in ("a", "b", "A_log", "dt_bias")} | {"num_k_heads": H}
         rows = {"query_start_loc": starts, "cache_indices": x["indices"]}
         rows["has_initial_state"] = x["has_initial_state"]
-        gates["output_g_exp"] = flashinfer
+        gates["output_g_exp"] = in_place
         fits = getattr(layer, "gdn_prefill_conv_supported", None)
         if fits and fits(qkv, weight, history, K, V):
             prepared = layer.gdn_prefill_conv(qkv, weight, history, **rows, **gates, head_dim=K)
         else:
             mixed = layer.causal_conv1d_fn(qkv.T, weight, None, history, **rows, metadata=metadata)
             prepared = layer.fused_post_conv_prep(mixed.T, **gates, head_k_dim=K, head_v_dim=V)
-        (_flashinfer if flashinfer else _fla)(layer, [tensor[None] for tensor in prepared], x)
+        finish(layer, [tensor[None] for tensor in prepared], x)
 
     return run
 
@@ -137,6 +147,7 @@ class Prefill(DeltaRuleOperation):
     slots, pools = "indices", ("state", "conv_state")
     allocations = 1
     benchmark_batches = (1, 8)
+    calibrated_batches = (1, 2, 4, 8)
     # Few, as FLA tunes itself for minutes on each.
     default_benchmark_layers = (Layer(16, 32, hidden=2560),)
 
@@ -179,8 +190,11 @@ class Prefill(DeltaRuleOperation):
         return calls(x, {"ours": prefill.prefill_step, "stock": theirs})
 
     def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
-        """Beside FLA. What FlashInfer gains depends on a step's tokens, not on a table's sizes."""
-        return [Target(partial(_workload, _TUNED_LENGTH))]
+        """`tune`'s table serves all flags, so it is timed beside FLA, which every GPU can run."""
+        if not (stock and stock.chosen):
+            return [Target(partial(_workload, _TUNED_LENGTH))]
+        workload = partial(_workload, _TUNED_LENGTH, flashinfer=stock.chosen == "flashinfer")
+        return [Target(workload, is_eager=True)]
 
     def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:
         most = max(room // (_TUNED_LENGTH * layer.qkv_width * 4), 2)
@@ -189,6 +203,11 @@ class Prefill(DeltaRuleOperation):
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
         for (rows, warps), stages in product(((64, 4), (128, 8), (32, 4), (16, 4)), (3, 2, 1)):
             yield Schedule(rows, warps, stages)
+
+    def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> list[Schedule]:
+        if gpu.shared_bytes > 200 << 10:
+            return [Schedule(64, 4, 3), Schedule(128, 8, 3)]
+        return [Schedule(64, 4, 2), Schedule(32, 4, 2), Schedule(32, 4, 1)]
 
 
 RECORD = Prefill()

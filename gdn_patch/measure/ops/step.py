@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -142,6 +143,8 @@ class Step(DeltaRuleOperation):
     rows = Rows(("mixed_qkv", "a", "b", "z", "out", "indices"))
     slots, pools = "indices", ("state", "conv_state")
     wins_only_where_timed = True
+    calibrated_batches = (1, 4, 8, 16)
+    own_peers = MappingProxyType({"separate": "packed", "fused": "step"})
 
     def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
         return arguments(Inputs(layer, device), batch) | ({} if variant is WITH_NORM else _NO_NORM)
@@ -176,6 +179,10 @@ class Step(DeltaRuleOperation):
             tiles, widths = [(32, 4), (16, 4), (64, 4), (16, 2), (32, 2)], [8]
         for (rows, warps), lanes, overlaps in product(tiles, widths, (False, True)):
             yield Schedule(rows, 1, warps, overlaps, lanes=lanes)
+
+    def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> list[Schedule]:
+        others = [(128, 8)] if variant is WITH_NORM else [(32, 4), (32, 2)]
+        return [Schedule(rows, 1, warps, lanes=8) for rows, warps in (*others, (128, 4))]
 
 
 RECORD = Step()

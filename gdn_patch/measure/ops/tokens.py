@@ -16,7 +16,7 @@ from gdn_decode.tokens.schedules import SEVERAL, SINGLE
 from ...hosts.vllm import names
 from ..delta_rule.inputs import Inputs
 from ..delta_rule.layer import Layer
-from ..delta_rule.record import DeltaRuleOperation, banded, fine_batches, most_rows
+from ..delta_rule.record import DeltaRuleOperation, banded, few_bands, fine_batches, most_rows
 from ..peers import Stock, stock_kernel
 from ..record import Benchmark, Rows
 from ..timing import ROOM, Arguments, Runs, Workload, calls, layer_count, over
@@ -149,6 +149,9 @@ class Tokens(DeltaRuleOperation):
             yield schedule
             if schedule.rows == 8 * schedule.warps:  # the limit costs only the loop over tokens
                 yield schedule._replace(registers=80)
+
+    def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> list[Schedule]:
+        return few_bands(layer, gpu, 32, 16)
 
 
 RECORD = Tokens()

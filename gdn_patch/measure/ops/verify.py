@@ -126,10 +126,16 @@ def workload(layer: Layer, batch: int, stock: Stock | None, *, room: int = ROOM)
             x["state"].copy_(split_halves(x["state"]))
         runs |= over(halved, {"half": partial(verify.verify_tokens, half_reads=True)})
     runs |= _hosts_replay(stock, layers)
-    if cuda := tokens.cuda_speculation(stock, layer, normed):
-        theirs = tokens.layers_for(inputs, batch, TOKENS, len(full))
-        runs |= over(theirs, {"stock": cuda})
+    kernel = tokens.cuda_speculation(stock, layer, normed)
+    if stock and stock.chosen and (stock.chosen == "triton" or not kernel):
+        kernel = stock_kernel(stock, "tokens", names.TOKENS)
+    if kernel:
+        runs |= over(tokens.layers_for(inputs, batch, TOKENS, len(full)), {"stock": kernel})
     return Workload(runs, len(full), partial(accept, shared, ACCEPTED), CYCLE)
+
+
+def _is_beside_replay(stock: Stock | None) -> bool:
+    return not stock or stock.chosen in (None, names.VERIFY_RIVAL)
 
 
 class Verify(DeltaRuleOperation):
@@ -140,6 +146,7 @@ class Verify(DeltaRuleOperation):
     variants = (FULL_READS, HALF_READS)
     rows = Sequences(("mixed_qkv", "a", "b", "out"), ("indices",))
     slots, pools = "indices", POOLS
+    calibrated_batches = (1, 8, 32, 128)
 
     def applies(self, variant: Variant, layer: Layer) -> bool:
         return variant is FULL_READS or replay.allows_half_reads(layer)
@@ -207,10 +214,12 @@ class Verify(DeltaRuleOperation):
         return [Benchmark("3 drafts", FULL_READS, workload)]
 
     def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
-        return [Target(workload, "ours" if variant is FULL_READS else "half", ("replay",))]
+        peer = "replay" if _is_beside_replay(stock) else "stock"
+        return [Target(workload, "ours" if variant is FULL_READS else "half", (peer,))]
 
     def rivals(self, layer: Layer, stock: Stock | None) -> dict[str, str]:
-        return {"replay": names.VERIFY_RIVAL} if stock and "verify" in stock.modules else {}
+        has_it = stock and "verify" in stock.modules and _is_beside_replay(stock)
+        return {"replay": names.VERIFY_RIVAL} if has_it else {}
 
     def served(self, variant: Variant, layer: Layer, batch: int, stock: Stock | None) -> Served:
         return Served("ours", False)  # a server chooses once, for all its batches
@@ -222,6 +231,11 @@ class Verify(DeltaRuleOperation):
         for columns, stages, registers in itertools.product((32, 64), (3, 4, 2), (168, 128, 96)):
             if columns * layer.state_dtype.itemsize <= 128:
                 yield Schedule(4, columns, stages, True, registers)
+
+    def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> list[Schedule]:
+        return [
+            Schedule(4, 32, stages, True, most) for stages, most in ((3, 168), (3, 128), (4, 168))
+        ]
 
 
 RECORD = Verify()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ... import settings
+from ...calibration.needs import Need, Turn, unless_known
 from ...own_kernels import Gpu, Ranges, always, kernels
 from ...verdicts import NO_FIGURES, UNMEASURED, Verdict
 from ..routing import wants_invariance
@@ -51,3 +52,20 @@ def verdict(sites: Mapping[Site, Wins], gpu: Gpu) -> Verdict:
         return Verdict("off", UNMEASURED, f"on: {SWITCH}=1")
     why = f"{NO_FIGURES}, these heads and {next(iter(sites)).rival}"
     return Verdict("off", why, f"on: `tune`, or {SWITCH}=1")
+
+
+def needs(site: Site, gpu: Gpu, drafts: int) -> list[Need]:
+    schedules, (shape, rival) = kernels.attention.schedules, site
+    if shape.D > kernels.attention.call.MAX_HEAD_SIZE:
+        return []
+    if shape.cache_dtype.itemsize == 1 and not gpu.reads_fp8:
+        return []
+    step = schedules.variant_for(min(1 + drafts, schedules.FEW_QUERIES))
+    turns = {
+        Turn.SMALL_GAIN: list(dict.fromkeys((schedules.ONE, step))),
+        Turn.RARE_GAIN: [schedules.PROMPTS, schedules.LONG_PROMPTS],
+    }
+    each = (
+        unless_known("attention", turns[turn], shape, gpu, rival, turn, rival) for turn in turns
+    )
+    return [need for found in each for need in found]

@@ -3,6 +3,8 @@
 import torch
 
 from ... import settings
+from ...calibration.needs import Need, Turn, unless_known
+from ...features import FUSED_NORM
 from ...own_kernels import Gpu, kernels
 from ...verdicts import UNDECIDED, UNMEASURED, Verdict
 from ..routing import ours_runs, why_invariance_forbids
@@ -45,3 +47,30 @@ def decide_fused(engine: EngineFacts, gpu: Gpu | None) -> Verdict:
     if any(most_fused_rows(engine.layer, gpu, with_norm) for with_norm in (True, False)):
         return Verdict("on", "a small batch takes one launch a layer")
     return Verdict("off", UNMEASURED, "on: `tune`")
+
+
+def packed_needs(engine: EngineFacts, gpu: Gpu) -> list[Need]:
+    layer, plain = engine.layer, kernels.packed.schedules.PLAIN
+    found = unless_known("packed", [plain], layer.shape, gpu, STATES.host.package, Turn.BASE)
+    return found * layer.decodes_packed
+
+
+def step_needs(layer: LayerFacts, gpu: Gpu, with_norm: bool) -> list[Need]:
+    schedules = kernels.step.schedules
+    variant = schedules.WITH_NORM if with_norm else schedules.WITHOUT_NORM
+    return unless_known("step", [variant], layer.shape, gpu, STATES.host.package, Turn.BASE)
+
+
+def fused_needs(engine: EngineFacts, gpu: Gpu) -> list[Need]:
+    """Only the whole model tells whether the norm can be fused."""
+    if engine.drafts or why_not_fused(engine.layer):
+        return []
+    with_norm = step_needs(engine.layer, gpu, True) * STATES.has(FUSED_NORM)
+    return step_needs(engine.layer, gpu, False) + with_norm
+
+
+def mixed_needs(engine: EngineFacts, gpu: Gpu) -> list[Need]:
+    schedules, shape = kernels.tokens.schedules, engine.layer.shape
+    is_whole = engine.drafts or why_invariance_forbids()
+    variants = [schedules.SEVERAL, schedules.SINGLE] if is_whole else [schedules.SINGLE]
+    return unless_known("tokens", variants, shape, gpu, STATES.host.package, Turn.RARE_GAIN)

@@ -3,6 +3,7 @@
 import os
 
 from ... import features, settings
+from ...calibration.needs import Need, Turn, known_entries, unless_known
 from ...own_kernels import HALF_READS_NEEDS, Gpu, kernels
 from ...verdicts import NO_FIGURES, UNDECIDED, UNMEASURED, Verdict, refused, switched_off
 from ..routing import ours_runs, why_invariance_forbids
@@ -100,11 +101,13 @@ def fewest_rows(layer: LayerFacts, gpu: Gpu) -> int | None:
 
 
 def _with_drafts(engine: EngineFacts, gpu: Gpu, how_off: str) -> Verdict:
-    shape, rival = engine.layer.shape, engine.drafts_rival
-    wins = kernels.rings.verify.schedules.FULL_READS.compared_with(shape, gpu, rival or "")
+    shape, rival, host = engine.layer.shape, engine.drafts_rival, STATES.host.package
+    variant = kernels.rings.verify.schedules.FULL_READS
+    to_rival, to_usual = (variant.compared_with(shape, gpu, x or "") for x in (rival, host))
     # The two keep their rings differently, so one takes every batch. The fullest weighs most.
-    if rival and wins and not wins.at(engine.max_requests * shape.HV):
-        return Verdict("off", f"{rival} measured faster on this GPU", f"on: {SWITCH}=1")
+    if (wins := to_rival or to_usual) and not wins.at(engine.max_requests * shape.HV):
+        why = f"{UNMEASURED} than {rival}" if to_rival else UNMEASURED
+        return Verdict("off", why, f"on: {SWITCH}=1")
     return Verdict("on", "drafts are verified on one state a request", how_off)
 
 
@@ -153,3 +156,28 @@ def decide_half_reads(engine: EngineFacts, gpu: Gpu | None) -> Verdict:
         return Verdict("off", "they need deferred writes", warns=True)
     how = f"off: {settings.HALF_READS}=0"
     return Verdict("on", "you asked for them", how) if deferring.is_on else deferring
+
+
+def _needs(engine: EngineFacts, gpu: Gpu, half_reads: bool) -> list[Need]:
+    if _why_unserved(engine) or ((verdict := by_config(engine)) and not verdict.is_on):
+        return []
+    schedules = (kernels.rings.verify if engine.drafts else kernels.deferred).schedules
+    variant, shape = (
+        schedules.HALF_READS if half_reads else schedules.FULL_READS,
+        engine.layer.shape,
+    )
+    if known_entries(variant.key(shape, gpu)):
+        return []
+    if not engine.drafts:
+        return unless_known("deferred", [variant], shape, gpu, STATES.host.package, Turn.LARGE_GAIN)
+    replay = engine.drafts_rival if engine.wish == "yes" else None
+    rival, chosen = replay or STATES.host.package, replay or engine.verifier
+    return unless_known("verify", [variant], shape, gpu, rival, Turn.LARGE_GAIN, chosen)
+
+
+def needs(engine: EngineFacts, gpu: Gpu) -> list[Need]:
+    return _needs(engine, gpu, half_reads=False)
+
+
+def half_read_needs(engine: EngineFacts, gpu: Gpu) -> list[Need]:
+    return _needs(engine, gpu, half_reads=True) * reads_halves(engine.layer)

@@ -4,6 +4,7 @@ import math
 import os
 
 from ... import settings
+from ...calibration.needs import Need, Turn, unless_known
 from ...own_kernels import Gpu, Ranges, always, kernels
 from ...verdicts import NO_FIGURES, UNMEASURED, Verdict
 from ..routing import wants_invariance
@@ -57,10 +58,19 @@ def verdict(
 
 def forecast(shape: "kernels.moe.schedules.Shape", gpu: Gpu) -> Verdict:
     """The host picks its backend only when it builds a layer."""
-    key, tables = _EXPERTS.key(shape, gpu), (kernels.tuning.users(), kernels.tuning.shipped())
-    rivals = [rival for table in tables if key in table for rival in table[key].hosts]
+    rivals = [rival for entry in _EXPERTS.figures(shape, gpu) for rival in entry.hosts]
     for rival in (*rivals, "a backend whose layout it reads"):
         if True in (wins := wins_at(shape, rival, gpu, is_gdn_model=True)).values:
             return Verdict("undecided", f"takes {_taken(wins)} if the layers get {rival}")
     why = UNMEASURED if rivals else f"{NO_FIGURES} and these sizes"
     return Verdict("off", why, f"on: `tune`, or {SWITCH}=1")
+
+
+def needs(
+    shape: "kernels.moe.schedules.Shape", gpu: Gpu, backend: str, rival: str | None
+) -> list[Need]:
+    """Without a `rival` the host has yet to choose, with the default flags that `tune` has too."""
+    is_tuned = not rival and _EXPERTS.key(shape, gpu) in kernels.tuning.users()
+    if is_tuned or (shape.weights.itemsize == 1 and not gpu.reads_fp8):
+        return []
+    return unless_known("moe", [_EXPERTS], shape, gpu, rival, Turn.LARGE_GAIN, backend)

@@ -5,10 +5,12 @@ import os
 import torch
 
 from ... import settings
+from ...calibration.needs import Need, Turn, unless_known
 from ...own_kernels import Gpu, Ranges, always, kernels
 from ...verdicts import UNDECIDED, UNMEASURED, Verdict
 from ..routing import ours_runs, why_invariance_forbids
 from ..states import STATES
+from .decoding import step_needs
 from .views import EngineFacts, LayerFacts, Prompts
 
 SWITCH = settings.LEAN_STEP
@@ -56,3 +58,17 @@ def decide(engine: EngineFacts, gpu: Gpu | None) -> Verdict:
     if gpu and not any(wins(engine.layer, gpu).values):
         return Verdict("off", UNMEASURED, f"on: `tune`, or {SWITCH}=1")
     return Verdict("on", "steps that hold a prompt take four launches a layer", f"off: {SWITCH}=0")
+
+
+def prefill_needs(layer: LayerFacts, gpu: Gpu) -> list[Need]:
+    turn = {"flashinfer": Turn.LARGE_GAIN, "triton": Turn.SLOW_PEER}.get(layer.prefill)
+    if not turn:  # we cannot call the host's kernel
+        return []
+    variants, host = [kernels.prefill.schedules.PREFILL], STATES.host.package
+    return unless_known("prefill", variants, layer.shape, gpu, host, turn, layer.prefill)
+
+
+def needs(engine: EngineFacts, gpu: Gpu) -> list[Need]:
+    if why_not(layer := engine.layer):
+        return []
+    return step_needs(layer, gpu, with_norm=False) + prefill_needs(layer, gpu)

@@ -215,6 +215,7 @@ class EngineFacts:
     drafts: int = 0
     draft_method: str | None = None
     verifies_all_drafts: bool = True
+    verifier: str = "triton"  # or "cuda": the host's kernel for drafts, without rings
 
     wish: Wish = "unsaid"
     window: int = 16  # entries that a ring holds between folds

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ... import vllm_config
+from ...calibration.needs import Need
 from ...features import ATTENTION
 from ...hosts.vllm import names
 from ...own_kernels import Gpu, always, kernels
@@ -21,7 +22,7 @@ from ..patching import Function
 from ..routing import Arguments, kind_of, runs_triton, why_invariance_forbids
 from ..states import STATES
 from . import attention_check, host
-from .facts import Start
+from .facts import Engine, Start
 
 _schedules = kernels.attention.schedules
 
@@ -145,7 +146,7 @@ def install_behind_flash(backend: ModuleType) -> None:
 
 
 def _likely_site(config: Any, gpu: Gpu) -> Site | None:
-    """For `status MODEL`, which builds no attention layer. None for another backend or cache."""
+    """Before any attention layer is built. None for another backend or cache."""
     model, parallel = config.model_config, config.parallel_config
     dtype = getattr(torch, vllm_config.cache_dtype(config), None)
     if dtype not in (model.dtype, torch.float8_e4m3fn):
@@ -175,3 +176,8 @@ def decide(start: Start, gpu: Gpu | None) -> Verdict:
         why = "it stands behind only the backends FLASH_ATTN and TRITON_ATTN, with a plain cache"
         return Verdict("off", why)
     return policy.verdict(found, gpu)
+
+
+def needs(engine: Engine, gpu: Gpu) -> list[Need]:
+    site = None if why_invariance_forbids() else _likely_site(engine.config, gpu)
+    return policy.needs(site, gpu, engine.drafts) if site else []

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import expert_layer, vllm_config
+from ...calibration.needs import Need
 from ...features import EXPERTS
 from ...hosts.vllm import names
 from ...own_kernels import Gpu, Ranges, always, kernels
@@ -138,18 +139,20 @@ def install(runner: ModuleType) -> None:
 def _unserved_setting(config: Any) -> str | None:
     """The settings that give a built layer one of the modes that expert_layer.py refuses."""
     parallel = config.parallel_config
+    outputs = getattr(config, "aux_output_config", config.model_config)  # which had it before
     given = {
         "expert parallelism": parallel.enable_expert_parallel,
         "data parallelism": parallel.data_parallel_size > 1,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
         "LoRA": config.lora_config,
-        "recorded routing": config.aux_output_config.enable_return_routed_experts,
+        "recorded routing": outputs.enable_return_routed_experts,
         "weights offloaded to the CPU": config.offload_config.uva.cpu_offload_gb,
     }
     return next((name for name, value in given.items() if value), None)
 
 
-def _forecast(config: Any, gpu: Gpu) -> Verdict:
+def _likely_shape(config: Any) -> "kernels.moe.schedules.Shape | Verdict":
+    """Or the verdict against, before any layer of them is built."""
     model = config.model_config
     if why := policy.why_the_users_backend_stays(config.kernel_config.moe_backend):
         return Verdict("off", why)
@@ -162,20 +165,36 @@ def _forecast(config: Any, gpu: Gpu) -> Verdict:
     inner[0] = inner[0] or model.hf_text_config.intermediate_size  # as in GPT-OSS
     routed, shared = (size // config.parallel_config.tensor_parallel_size for size in inner)
     weights = torch.float8_e4m3fn if model.quantization else model.dtype
-    return policy.forecast(kernels.moe.schedules.Shape(E, top, C, routed, shared, weights), gpu)
+    return kernels.moe.schedules.Shape(E, top, C, routed, shared, weights)
+
+
+def _is_dense(config: Any) -> bool:
+    return not getattr(config.model_config.hf_text_config, names.EXPERT_SIZES[0], 0)
+
+
+def needs(start: Start, gpu: Gpu) -> list[Need]:
+    config = start.config
+    if _is_dense(config) or why_invariance_forbids():
+        return []
+    if isinstance(shape := _likely_shape(config), Verdict):
+        return []
+    backend = config.kernel_config.moe_backend
+    rival = names.moe_rival("TRITON") if backend == "triton" else None
+    return policy.needs(shape, gpu, backend, rival)
 
 
 def decide(start: Start, gpu: Gpu | None) -> Verdict | None:
     """None for a dense model."""
     config = start.config
-    if not getattr(config.model_config.hf_text_config, names.EXPERT_SIZES[0], 0):
+    if _is_dense(config):
         return None
     if why := why_invariance_forbids():
         return Verdict("off", why)
     if gpu is None:
         return UNDECIDED
     if not start.is_running:
-        return _forecast(config, gpu)
+        shape = _likely_shape(config)
+        return shape if isinstance(shape, Verdict) else policy.forecast(shape, gpu)
     built = config.compilation_config.static_forward_context.values()
     made: list[_Decision] = [vars(each)[_DECISION] for each in built if _DECISION in vars(each)]
     untouched = _Decision(why_not="vLLM runs these layers another way")

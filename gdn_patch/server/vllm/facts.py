@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from ... import features, vllm_config
 from ...hosts import vllm
 from ...hosts.vllm import names
@@ -112,7 +114,14 @@ def _flag_that_counts_on_blocks(config: Any) -> str | None:
     return next((flag for flag, value in given.items() if value), None)
 
 
-def _draft_facts(config: Any) -> dict[str, Any]:
+def _verifier(config: Any, layer: LayerFacts) -> str:
+    fits = layer.dtype == torch.bfloat16 and layer.shape.K == layer.shape.V == 128
+    is_interleaved = host.model_type(config) == names.QWEN3_NEXT_TYPE
+    chosen = os.environ.get(vllm.VERIFY_SWITCH, "cuda").strip().lower()
+    return chosen if fits and not is_interleaved else "triton"
+
+
+def _draft_facts(config: Any, layer: LayerFacts) -> dict[str, Any]:
     if not (drafts := config.num_speculative_tokens):
         return {}
     speculation = config.speculative_config
@@ -121,6 +130,7 @@ def _draft_facts(config: Any) -> dict[str, Any]:
         "drafts": drafts,
         "draft_method": speculation.method,
         "verifies_all_drafts": not any(getattr(speculation, name, False) for name in skips),
+        "verifier": _verifier(config, layer),
         "chooses_a_kernel": vllm.VERIFY_SWITCH in os.environ,
         "drafts_rival": None if lifted_refusal(config) else names.VERIFY_RIVAL,
     }
@@ -160,6 +170,6 @@ def of_engine(config: Any, layers: Sequence[Any] = ()) -> Engine:
         microbatches=parallel.use_ubatching,
         other_decode_library="AITER" if vllm.AITER.is_set(os.environ) else None,
         is_plainly_deployed=workers.are_all_ours(config) and not scheduler.scheduler_cls,
-        **_draft_facts(config),
+        **_draft_facts(config, layer),
         **_ring_facts(config, layer, layers[0] if layers else host.layer_class()),
     )

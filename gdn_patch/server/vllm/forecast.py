@@ -16,7 +16,7 @@ from ...hosts.vllm import v0_35
 from ...own_kernels import Gpu
 from ...verdicts import Verdict
 from ..states import STATES
-from . import facts, report
+from . import calibration, facts, report
 
 
 def _gpu() -> Gpu | None:
@@ -32,7 +32,9 @@ def verdicts_for(config: Any, gpu: Gpu | None) -> dict[str, Verdict]:
         engine = facts.of_engine(config)
         if engine.wish == "yes" and engine.refusal:
             raise ValueError(engine.refusal)
-        return report.verdicts_for(engine, gpu)
+        waiting = calibration.recall(engine, gpu)
+        found = report.verdicts_for(engine, gpu)
+        return found | {n: calibration.until_calibrated(found[n]) for n in waiting & found.keys()}
     asked = [f for f in (ATTENTION, EXPERTS) if settings.is_on(os.environ, f.switch or "")]
     if not (found := report.decided(asked, facts.Start(config=config, is_running=False), gpu)):
         raise PatchError("This model has no Gated DeltaNet layers, so gdn-decode does nothing")

@@ -34,7 +34,7 @@ from ..core.views import (
 )
 from ..patching import Function
 from ..states import STATES
-from . import facts, host, norm, qualified, scheduled, steps
+from . import calibration, facts, host, norm, qualified, scheduled, steps
 
 _VIEW = "_gdn_decode_view"  # on a layer
 _MOST_MADE_UP_ROWS = 512
@@ -249,6 +249,7 @@ def _construct(stock: Function, layer: Any, *arguments: Any, **named: Any) -> No
         config = _note_config(layer)
     except Exception as error:  # in unreviewed code
         return fallback.note_failure(features.LEAN_STEP, error)
+    fallback.attempt(features.CALIBRATION, calibration.before_loading, config, layer)
     is_asked = STATES.has(features.DEFERRED_WRITES) and config.cache_config.use_replayssm
     if is_asked and facts.lifted_refusal(config):
         # It raises if ours cannot stand in, and so before the weights are loaded.

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ..schedule import ExactVariant, Gpu, launch_options, padded
+from ..schedule import Gpu, Variant, launch_options, padded
 from ..tuning import Ranges, always
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Schedule(NamedTuple):
 
 
 @dataclass(eq=False)
-class AttentionVariant(ExactVariant[Shape, Schedule]):
+class AttentionVariant(Variant[Shape, Schedule]):
     """Its ranges count requests."""
 
     key_type = Key

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ..schedule import ExactVariant, Gpu, launch_options, padded
+from ..schedule import Gpu, Variant, launch_options, padded
 from ..tuning import Ranges, always
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def down_rows_in(loads: int, shape: Shape) -> int:
     return 16 * loads // (down_chunk(shape) * shape.weights.itemsize)
 
 
-class MoeVariant(ExactVariant[Shape, Schedule]):
+class MoeVariant(Variant[Shape, Schedule]):
     """Its ranges count tokens."""
 
     key_type = Key

@@ -43,8 +43,7 @@ class RingVariant(Variant[Shape, Schedule]):
         return key_of(self.name, shape, gpu)
 
     def runnable(self, schedule: Schedule, gpu: Gpu) -> Schedule:
-        if not gpu.overlaps_launches:
-            schedule = schedule._replace(dependent_launch=False)
+        schedule = super().runnable(schedule, gpu)
         return schedule if gpu.backend == "cuda" else schedule._replace(registers=None)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .... import settings
+from ....calibration.needs import Need
 from ....features import LARGER_GRAPHS
 from ....hosts.vllm import names
 from ....own_kernels import Gpu
@@ -160,3 +161,8 @@ def decide(engine: facts.Engine, gpu: Gpu | None) -> Verdict:
         return Verdict("off", NO_FIGURES, f"on: `tune`, or {settings.LEAN_STEP}=1")
     most = compilation.max_prefill_cudagraph_capture_tokens
     return Verdict("on", f"steps of up to {most} tokens run as graphs", "off: set any graph size")
+
+
+def needs(engine: facts.Engine, gpu: Gpu) -> list[Need]:
+    has_sizes = _STOCK in vars(engine.config.compilation_config)
+    return prompts.prefill_needs(engine.layer, gpu) * has_sizes

@@ -1,0 +1,30 @@
+"""Calibration's candidates for the models that people serve, and for GPUs that are absent."""
+
+from gdn_decode.schedule import Gpu
+from gdn_patch.measure import ops
+from gdn_patch.measure.attention.layer import Layer as Attention
+from gdn_patch.measure.delta_rule.layer import Layer as DeltaRule
+from gdn_patch.measure.moe.layer import Layer as Experts
+
+ARCHES = 80, 86, 89, 90, 100, 120, 121
+MODELS = {
+    "0.8B": (DeltaRule(16, 16), Attention(8, 2)),
+    "4B": (DeltaRule(16, 32), Attention(16, 4), Attention(16, 4, fp8=True)),
+    "27B": (DeltaRule(16, 48), Attention(24, 4)),
+    "35B-A3B": (DeltaRule(16, 32), Attention(16, 2), Experts(), Experts(fp8=True)),
+}
+SERVED = ops.records(
+    ["packed", "step", "tokens", "prefill", "verify", "deferred", "attention", "moe"]
+)
+
+
+def shortlists(gpu: Gpu, model):
+    """(record, variant, layer, schedules), for all work that the hardware can do."""
+    for record in SERVED:
+        for layer in MODELS[model]:
+            is_possible = gpu.reads_fp8 or not getattr(layer, "fp8", False)
+            if type(layer) is type(record.layers.odd) and is_possible:
+                for variant in record.variants:
+                    if variant.name not in ("packed, prefetch",):
+                        found = record.shortlist(variant, layer, gpu)
+                        yield record, variant, layer, [variant.runnable(s, gpu) for s in found]
