@@ -12,7 +12,7 @@ class Turn(enum.IntEnum):
 
     BASE = enum.auto()  # it is quick, and the others are timed beside it
     LARGE_GAIN = enum.auto()
-    SLOW_PEER = enum.auto()  # the host's kernel tunes itself first
+    SLOW_PEER = enum.auto()  # as large, but the host's kernel may compile for minutes
     SMALL_GAIN = enum.auto()
     RARE_GAIN = enum.auto()
 

@@ -110,6 +110,7 @@ def test_a_measured_gpu_gets_every_feature(tmp_path, gpu):
 
 
 def test_attention_and_experts_name_what_they_would_stand_behind(tmp_path):
+    os.environ["GDN_DECODE_CALIBRATE"] = "0"
     gdn_patch.patch()
     model = saved(transformers.Qwen3_5MoeTextConfig(), tmp_path)
     for name, options, reason in [

@@ -93,7 +93,7 @@ def test_only_a_measured_or_tuned_gpu_gets_them_unasked():
 
 def test_the_hosts_replay_of_drafts_stays_where_it_wins_the_fullest_batch():
     gpu = tuned(verify, "A", RIVAL["drafts_rival"], (64 * 32, True), (math.inf, False))
-    assert "the host's replay measured faster" in decide(gpu, **MTP, **YES, **RIVAL).why
+    assert "than the host's replay" in decide(gpu, **MTP, **YES, **RIVAL).why
     assert decide(gpu, **MTP, **YES, **RIVAL, max_requests=64).is_on
     assert decide(gpu, **MTP).is_on  # in a release that has none
 

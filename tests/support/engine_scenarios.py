@@ -14,7 +14,9 @@ import vllm
 
 import gdn_decode
 import gdn_patch
+from gdn_decode.schedule import Variant
 from gdn_patch import expert_layer
+from gdn_patch.calibration import supervisor
 from gdn_patch.qualify import scenarios
 from gdn_patch.qualify.driver import Driver
 from gdn_patch.server import patching
@@ -23,12 +25,13 @@ from gdn_patch.server.core import deferring, prompts
 from gdn_patch.server.core.layer_core import LayerCore
 from gdn_patch.server.core.rings import Rings
 from gdn_patch.server.states import STATES
-from gdn_patch.server.vllm import attention, drafts, host, layer, steps
+from gdn_patch.server.vllm import attention, calibration, drafts, host, layer, steps
 from gdn_patch.server.vllm.engine import graph_sizes, step_reuse
 from gdn_patch.settings import disabled
-from support import cache_audit, faults, unseen
+from support import cache_audit, faults, planted, unseen
 
 FOR_SET_UPS = attention, deferring, expert_layer, faults, graph_sizes, unseen
+FOR_CALIBRATIONS = calibration, planted, supervisor
 
 
 def hits_on_a_prompts_checkpoint(driver):
@@ -159,7 +162,19 @@ def watch_comparisons(report):
     patching._rebind(compare, measured)
 
 
+def borrow_the_4bs_figures():
+    """So that the small models' heads take every path."""
+    own = Variant.figures
+
+    def figures(variant, shape, gpu):
+        return own(variant, shape._replace(H=16, HV=32) if hasattr(shape, "HV") else shape, gpu)
+
+    Variant.figures = figures
+
+
 def main(job, result):
+    if os.environ["GDN_DECODE_CALIBRATE"] == "0":
+        borrow_the_4bs_figures()
     exec(job["setup"], globals())
     report = {"scenarios": {}}
     gdn_patch.patch()

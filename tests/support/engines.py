@@ -65,6 +65,7 @@ class Job(NamedTuple):
             env=os.environ
             | {"PYTHONPATH": f"{our_path()}:{ROOT}/tests", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
             | {"VLLM_TRITON_FORCE_FIRST_CONFIG": "1"}  # autotuning the prefill would take minutes
+            | {"GDN_DECODE_CALIBRATE": "0"}  # engines that share the GPU could not be timed
             | self.variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

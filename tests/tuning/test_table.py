@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,6 +17,7 @@ from gdn_decode.packed.schedules import PLAIN
 from gdn_decode.schedule import H100, Gpu
 from gdn_decode.tuning import VARIANTS, Comparison, Entry, always
 from gdn_patch.errors import PatchError
+from gdn_patch.measure import bench, machine
 from gdn_patch.measure.delta_rule.layer import Layer
 from gdn_patch.tune import store
 from support import example_op, records
@@ -77,6 +79,18 @@ def test_other_hoppers_borrow_the_h100s_but_count_as_not_measured():
     h20, h100 = Gpu("cuda", 90, 32, "NVIDIA H20"), Gpu("cuda", 90, 32, H100)
     assert VARIANTS["replay"].schedules(SHAPE, h20) == VARIANTS["replay"].schedules(SHAPE, h100)
     assert not PLAIN.origin(SHAPE, h20)
+    for shape, gpu in ((SHAPE, h20), (SHAPE._replace(H=8, HV=16), h100)):
+        assert VARIANTS["step"].ours_runs(shape, gpu, "vllm") == always(False)
+
+
+def test_a_users_report_ships_as_it_is_and_names_only_their_gpu(path, monkeypatch):
+    store.save(table(RTX.name, SIZES, tokens=always(True)) | table("another", SIZES))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: RTX.name)
+    report = json.dumps({"format": bench.FORMAT, "cells": [], "entries": machine.own_entries()})
+    assert "another" not in report
+    (path.parent / "defaults-rtx-4090.json").write_text(report)
+    monkeypatch.setattr(tuning, "__file__", str(path))
+    assert tuning.shipped.__wrapped__() == table(RTX.name, SIZES, tokens=always(True))
 
 
 def test_a_gpu_gets_only_the_options_that_it_has():
@@ -210,7 +224,7 @@ def test_status_points_to_tune_until_this_gpu_has_figures(make_env, path):
         tool.chmod(0o755)
         return " ".join(env.status(expect=1, **variables, **more)["notes"])
 
-    assert "no figures for the RTX 4090: run `tune" in notes(RTX.name)
+    assert "no figures for the RTX 4090: a server calibrates" in notes(RTX.name)
     assert "`tune" not in notes(H100)
     path.write_bytes(FORMAT_1)
     assert "`tune" not in notes(RTX.name, GDN_DECODE_TUNING=str(path))

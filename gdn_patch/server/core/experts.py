@@ -73,4 +73,4 @@ def needs(
     is_tuned = not rival and _EXPERTS.key(shape, gpu) in kernels.tuning.users()
     if is_tuned or (shape.weights.itemsize == 1 and not gpu.reads_fp8):
         return []
-    return unless_known("moe", [_EXPERTS], shape, gpu, rival, Turn.LARGE_GAIN, backend)
+    return unless_known("moe", [_EXPERTS], shape, gpu, rival, Turn.SLOW_PEER, backend)

@@ -61,11 +61,10 @@ def decide(engine: EngineFacts, gpu: Gpu | None) -> Verdict:
 
 
 def prefill_needs(layer: LayerFacts, gpu: Gpu) -> list[Need]:
-    turn = {"flashinfer": Turn.LARGE_GAIN, "triton": Turn.SLOW_PEER}.get(layer.prefill)
-    if not turn:  # we cannot call the host's kernel
+    if layer.prefill not in ("flashinfer", "triton"):  # the only ones that we can call
         return []
     variants, host = [kernels.prefill.schedules.PREFILL], STATES.host.package
-    return unless_known("prefill", variants, layer.shape, gpu, host, turn, layer.prefill)
+    return unless_known("prefill", variants, layer.shape, gpu, host, Turn.SLOW_PEER, layer.prefill)
 
 
 def needs(engine: EngineFacts, gpu: Gpu) -> list[Need]:
