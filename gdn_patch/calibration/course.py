@@ -104,8 +104,9 @@ class Course:
             self.is_kept = False
             log.warning(
                 "gdn-decode cannot keep its calibration in %s (%s), so each start repeats it. To "
-                "keep it, set %s to a writable folder, or put %s's file into one",
-                *(results.path(), getattr(error, "strerror", error), "XDG_CACHE_HOME"),
+                "keep it, make that folder writable. XDG_CACHE_HOME and %s choose it",
+                results.path(),
+                getattr(error, "strerror", error),
                 settings.TUNING,
             )
 

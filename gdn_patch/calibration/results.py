@@ -37,7 +37,7 @@ class Result:
 
     def __post_init__(self) -> None:
         self.outcome, self.tries = Outcome(self.outcome), int(self.tries)
-        self.detail = " ".join(str(self.detail).split())[:_LONGEST_DETAIL]
+        self.detail = str(self.detail).strip().partition("\n")[0][:_LONGEST_DETAIL]
         self.table = kernels.tuning.from_json(self.entries)
 
     @property

@@ -110,7 +110,7 @@ class States:
             return switched_off(feature.switch)
         if why := self.refused.get(feature.name):
             return refused(why)
-        why = self.withdrawn.get(feature.name) if verdict.is_on else None
+        why = (verdict.is_on or feature.name in self.fallbacks) and self.withdrawn.get(feature.name)
         return Verdict("off", why) if why else verdict
 
     def clear(self) -> None:

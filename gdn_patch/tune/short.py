@@ -49,7 +49,7 @@ class ShortSearch(Search):
         except validate.DroppedError as why:
             self.on_check(False)
             if str(why) == validate.WRONG:  # its neighbours have the same source and compiler
-                raise NoScheduleError(f"{schedule} {why}") from why
+                raise NoScheduleError(f"a schedule {why}") from why
             raise
         self.on_check(False)
         return family

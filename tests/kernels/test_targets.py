@@ -1,4 +1,6 @@
+import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -6,6 +8,7 @@ import pytest
 
 from support.envs import environ_without_interpreter
 from support.records import VARIANTS
+from support.shortlists import ARCHES, MODELS
 
 # Their tiles fit, but ptxas spills a few words at its register limit. Even so, they were fastest.
 WON_WITH_A_SPILL = {  # bytes
@@ -42,7 +45,7 @@ def compiler():
     ],
 )
 def test_every_schedule_compiles_to_sound_code(compiler, target, kind):
-    print(target, kind, file=compiler.stdin, flush=True)
+    print("compile_all", target, kind, file=compiler.stdin, flush=True)
     kernels = json.loads(compiler.stdout.readline())
     assert kind == "odd" or {kernel["variant"] for kernel in kernels} == VARIANTS.keys()
     assert kernels and all(target.split()[1] in kernel["built_for"] for kernel in kernels)
@@ -59,3 +62,20 @@ def test_every_schedule_compiles_to_sound_code(compiler, target, kind):
         assert not kernel["acts_early"], kernel
         may_read = kernel["promised"] or kernel["name"].startswith(READS_EARLY)
         assert may_read or not kernel["loads_early"], kernel
+
+
+# ALL_SHORTLISTS=1 takes every target with every model, in about a quarter of an hour.
+SHORTLISTS = [
+    "86 0.8B packed step tokens deferred",
+    "89 35B-A3B prefill moe",
+    "120 27B verify attention",
+]
+if os.environ.get("ALL_SHORTLISTS"):
+    SHORTLISTS = [f"{arch} {model}" for arch, model in itertools.product(ARCHES, MODELS)]
+
+
+@pytest.mark.parametrize("work", SHORTLISTS)
+def test_two_of_each_shortlist_compile_and_fit(compiler, work):
+    print("count_fitting", work, file=compiler.stdin, flush=True)
+    counts = dict(json.loads(compiler.stdout.readline()))
+    assert set(counts.values()) == {2}, counts

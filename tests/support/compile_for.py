@@ -1,6 +1,7 @@
 """Compiles all schedules for absent GPUs. Answers each line of stdin with one of JSON."""
 
 import functools
+import itertools
 import json
 import re
 import subprocess
@@ -12,6 +13,7 @@ import triton
 from gdn_decode.schedule import Gpu
 from gdn_patch.measure.compile_ahead import compile_variant, pretend_to_have
 from support.records import RECORDS
+from support.shortlists import shortlists
 
 
 def dump(kernel, option):
@@ -70,6 +72,22 @@ def compile_all(backend, arch, kind):
                     yield facts(kernel, launch, kind != "odd") | about | {"promised": promised}
 
 
+def count_fitting(arch, model, *operations):
+    """Of each shortlist, until there are two."""
+    pretend_to_have(gpu := Gpu("cuda", int(arch), 32))
+    triton.knobs.compilation.disable_line_info = True
+
+    def fits(record, variant, layer, schedule):
+        compiled = compile_variant(record, variant, layer, gpu._replace(held=schedule))
+        return all(each.kernel.metadata.shared <= gpu.shared_bytes for each in compiled)
+
+    for *work, found in shortlists(gpu, model):
+        if not operations or work[0].name in operations:
+            fitting = itertools.islice((each for each in found if fits(*work, each)), 2)
+            yield f"{work[1].name}, {work[2]}", len([*fitting])
+
+
 if __name__ == "__main__":
     for line in sys.stdin:
-        print(json.dumps(list(compile_all(*line.split()))), flush=True)
+        job, *arguments = line.split()
+        print(json.dumps(list(globals()[job](*arguments))), flush=True)

@@ -25,6 +25,6 @@ def shortlists(gpu: Gpu, model):
             is_possible = gpu.reads_fp8 or not getattr(layer, "fp8", False)
             if type(layer) is type(record.layers.odd) and is_possible:
                 for variant in record.variants:
-                    if variant.name not in ("packed, prefetch",):
+                    if variant.name != "packed, prefetch":  # no server runs it
                         found = record.shortlist(variant, layer, gpu)
                         yield record, variant, layer, [variant.runnable(s, gpu) for s in found]

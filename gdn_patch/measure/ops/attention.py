@@ -112,7 +112,7 @@ class Attention(Operation[Layer]):
     allocations = 1
     wins_only_where_timed = True
     lone_wins_from = 64  # in a server, ours measured no faster at such wins
-    calibrated_batches = (1, 2, 8, 64, 256)
+    calibrated_batches = (1, 2, 8, 64, 128, 256)
 
     def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
         queries, lengths = (

@@ -27,7 +27,7 @@ from ..timing import ROOM, Arguments, Runs, Workload, calls, layer_count, over
 
 _PER_SEQUENCE = ("indices", "has_initial_state", "checkpoint_offsets", "checkpoint_indices")
 _CHECKED_LENGTHS = (70, 3, 1) if INTERPRETED else (300, 3, 1, 64, 129)
-_TUNED_LENGTH = 1024
+_TUNED_LENGTH, _USUAL_STEP = 1024, 2048  # tokens
 
 
 def arguments(inputs: Inputs, lengths: Sequence[int], width: int = 4) -> Arguments:
@@ -132,6 +132,11 @@ def _workload(
     return Workload(over(layers, functions), count)
 
 
+def _usual_step(flashinfer: bool, layer: Layer, batch: int, stock: Stock, *, room: int) -> Workload:
+    """Its prompts share its tokens. A server has a rule of its own for far larger steps."""
+    return _workload(_USUAL_STEP // batch, layer, batch, stock, room=room, flashinfer=flashinfer)
+
+
 def output_error(got: Tensor, exact: Tensor, limit: float) -> Error:
     """Of the worst head, over all tokens: a single one may be a small sum of large terms."""
     return worst_head_error(got.transpose(0, 1), exact.transpose(0, 1), 2)._replace(limit=limit)
@@ -193,8 +198,7 @@ class Prefill(DeltaRuleOperation):
         """`tune`'s table serves all flags, so it is timed beside FLA, which every GPU can run."""
         if not (stock and stock.chosen):
             return [Target(partial(_workload, _TUNED_LENGTH))]
-        workload = partial(_workload, _TUNED_LENGTH, flashinfer=stock.chosen == "flashinfer")
-        return [Target(workload, is_eager=True)]
+        return [Target(partial(_usual_step, stock.chosen == "flashinfer"), is_eager=True)]
 
     def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:
         most = max(room // (_TUNED_LENGTH * layer.qkv_width * 4), 2)

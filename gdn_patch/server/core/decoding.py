@@ -18,7 +18,10 @@ def decide_packed(engine: EngineFacts, gpu: Gpu | None) -> Verdict:
         return Verdict("off", f"{STATES.host.title}'s own packed decode is off")
     if gpu is None:
         return Verdict("on", "with schedules that depend on the GPU", how)
-    if origin := kernels.packed.schedules.PLAIN.origin(engine.layer.shape, gpu):
+    plain, shape = kernels.packed.schedules.PLAIN, engine.layer.shape
+    if not any(plain.ours_runs(shape, gpu, STATES.host.package).values):
+        return Verdict("off", UNMEASURED, "on: `tune`")
+    if origin := plain.origin(shape, gpu):
         return Verdict("on", f"schedules for the {gpu.name} from {origin}", how)
     return Verdict("on", f"not timed for this model on the {gpu.name}", "faster: `tune`")
 

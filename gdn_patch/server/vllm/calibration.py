@@ -23,13 +23,11 @@ from .. import function_named, routing
 from ..checks import peers
 from ..fallback import turn_off
 from ..states import STATES
-from . import facts
+from . import facts, host
 
 _SHARE_OF_A_TIMEOUT = 0.1
 _LONGEST_WAIT = 2 * SECONDS + 40  # for another server, then for our child, and for that to end
 _CLIENT = "vllm.v1.engine.core_client"
-
-_last_config: list[Any] = [None]
 
 
 def _is_forced() -> bool:
@@ -58,9 +56,10 @@ def _adopt(course: Course, needs: dict[Need, list[Feature]], level: int) -> None
     routing.ours_runs.cache_clear()
     for need in course.needs:
         if (result := course.result(need)) and result.is_unsafe:
-            for feature in (each for each in needs[need] if each.tier is not Tier.SETTING):
-                turn_off(feature, f"its calibration failed: {need} {in_words(result)}", level)
-                STATES.count_fallback(feature)
+            for feature in needs[need]:
+                if STATES.has(feature) and feature.tier is not Tier.SETTING:
+                    turn_off(feature, f"its calibration failed: {need} {in_words(result)}", level)
+                    STATES.count_fallback(feature)
 
 
 def _seconds(config: Any) -> float:
@@ -96,9 +95,8 @@ def _run_once_for_all(course: Course, config: Any) -> bool:
 
 
 def before_loading(config: Any, layer: Any) -> None:
-    if config is _last_config[0] or not routing.runs_triton(config.device_config.device):
+    if host.layers_in(config) != [layer] or not routing.runs_triton(config.device_config.device):
         return
-    _last_config[0] = config
     gpu = kernels.launch.gpu_of(config.device_config.device)
     if needs := _needs(facts.of_engine(config, [layer]), gpu):
         course = _course(config, [*needs])
