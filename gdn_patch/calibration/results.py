@@ -43,8 +43,7 @@ class Result:
     @property
     def is_final(self) -> bool:
         """The others may be the fault of the moment."""
-        lasts = self.outcome in (Outcome.TIMED, Outcome.UNTIMED, Outcome.WRONG)
-        return lasts or self.tries >= MOST_TRIES
+        return self.outcome in (Outcome.TIMED, Outcome.WRONG) or self.tries >= MOST_TRIES
 
     @property
     def is_unsafe(self) -> bool:

@@ -110,7 +110,8 @@ class States:
             return switched_off(feature.switch)
         if why := self.refused.get(feature.name):
             return refused(why)
-        why = (verdict.is_on or feature.name in self.fallbacks) and self.withdrawn.get(feature.name)
+        is_telling = verdict.is_on or feature.name in self.fallbacks
+        why = self.withdrawn.get(feature.name) if is_telling else None
         return Verdict("off", why) if why else verdict
 
     def clear(self) -> None:

@@ -22,9 +22,17 @@ from ..measure.model import Choice
 from ..measure.peers import Stock, installed_stock
 from . import store, timings
 from .search import NoScheduleError
-from .short import NoisyError, ShortSearch
+from .short import NoisyError, ShortSearch, WrongError
 
 Json = Mapping[str, Any]
+
+
+def _failure(error: Exception) -> dict[str, Any]:
+    if isinstance(error, WrongError | NoisyError):
+        return {"outcome": Outcome.WRONG if isinstance(error, WrongError) else Outcome.NOISY}
+    outcomes = {NoScheduleError: Outcome.CRASHED, torch.OutOfMemoryError: Outcome.UNFINISHED}
+    outcome = outcomes.get(type(error), Outcome.UNTIMED)
+    return {"outcome": outcome, "detail": f"{type(error).__name__}: {error}"}
 
 
 class Calibration:
@@ -53,17 +61,11 @@ class Calibration:
     def run(self, need: Json, stock: Stock | None) -> dict[str, Any]:
         try:
             entries = self.search(need, stock).entries()
-        except NoScheduleError as error:
-            return {"outcome": Outcome.WRONG, "detail": str(error)}
-        except NoisyError:
-            return {"outcome": Outcome.NOISY}
-        except torch.OutOfMemoryError:
-            return {"outcome": Outcome.UNFINISHED, "detail": "the GPU's memory ran out"}
         except Exception as error:
             traceback.print_exc()
             if self.device == "cuda":
                 torch.cuda.synchronize()  # after a kernel's fault it raises too, and so ends us
-            return {"outcome": Outcome.UNTIMED, "detail": f"{type(error).__name__}: {error}"}
+            return _failure(error)
         if not any(entry.hosts for entry in entries.values()):
             return {"outcome": Outcome.UNTIMED, "detail": "the host's kernel could not be built"}
         self.unproven.discard(need["operation"])

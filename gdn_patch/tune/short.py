@@ -8,9 +8,13 @@ from gdn_decode.schedule import Variant
 from gdn_decode.tuning import AnyKey, AnySchedule, Entry
 
 from . import choose, validate
-from .search import NoScheduleError, Search
+from .search import Search
 
 _MOST_NOISE, _MOST_NOISY_SHARE = 0.2, 1 / 3  # of one timing, and of all of them
+
+
+class WrongError(Exception):
+    pass
 
 
 class NoisyError(Exception):
@@ -49,7 +53,7 @@ class ShortSearch(Search):
         except validate.DroppedError as why:
             self.on_check(False)
             if str(why) == validate.WRONG:  # its neighbours have the same source and compiler
-                raise NoScheduleError(f"a schedule {why}") from why
+                raise WrongError from why
             raise
         self.on_check(False)
         return family
