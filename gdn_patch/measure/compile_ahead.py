@@ -80,9 +80,8 @@ def compile_autotuned_side_by_side() -> None:
             seen.add(kernel)
             given = {name: value for name, value in named.items() if name != "warmup"}
             with (
-                contextlib.suppress(Exception),  # the autotuner knows which errors to pass over
                 ThreadPoolExecutor(_worker_count()) as pool,
-                triton.AsyncCompileMode(pool),
+                triton.AsyncCompileMode(pool, ignore_errors=True),  # the autotuner meets them again
             ):
                 kernel.warmup(*arguments, **given)
         return run(kernel, *arguments, **named)

@@ -267,6 +267,25 @@ if __name__ == "__main__":
     assert len(list(tmp_path.glob("*/gdn_decode_packed_kernel.cubin"))) == 1
 
 
+def test_an_autotuners_configs_are_compiled_before_it_runs_past_one_that_fails(tmp_path):
+    (script := tmp_path / "autotuned.py").write_text("""
+import torch, triton, triton.language as tl
+from gdn_decode.schedule import Gpu
+from gdn_patch.measure import compile_ahead
+@triton.autotune([triton.Config({"N": n}) for n in (16, 17, 32)], [])
+@triton.jit
+def fill(x, N: tl.constexpr):
+    tl.store(x + tl.arange(0, N), 1)
+compile_ahead.pretend_to_have(Gpu("cuda", 80, 32))
+triton.runtime.Autotuner.run = lambda *_, **__: print("ran")
+compile_ahead.compile_autotuned_side_by_side()
+fill[(1,)](torch.zeros(32))
+""")
+    variables = {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0"}
+    assert run(sys.executable, script, **variables, PYTHONPATH=our_path()).stdout == "ran\n"
+    assert len(list(tmp_path.glob("*/fill.cubin"))) == 2
+
+
 def bad_table(record, layer):
     bad = Schedule(64, 1, 8, lanes=32), PrefillSchedule(16, 4, 1), RingSchedule(8, 16, 1)
     by_type = {type(schedule): tuning.Entry(tuning.always(schedule), {}) for schedule in bad}
