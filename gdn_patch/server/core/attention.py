@@ -61,11 +61,9 @@ def needs(site: Site, gpu: Gpu, drafts: int) -> list[Need]:
     if shape.cache_dtype.itemsize == 1 and not gpu.reads_fp8:
         return []
     step = schedules.variant_for(min(1 + drafts, schedules.FEW_QUERIES))
-    turns = {
-        Turn.SMALL_GAIN: list(dict.fromkeys((schedules.ONE, step))),
-        Turn.RARE_GAIN: [schedules.PROMPTS, schedules.LONG_PROMPTS],
-    }
-    each = (
-        unless_known("attention", turns[turn], shape, gpu, rival, turn, rival) for turn in turns
-    )
-    return [need for found in each for need in found]
+    decodes = list(dict.fromkeys((schedules.ONE, step)))
+    prompts = [schedules.PROMPTS, schedules.LONG_PROMPTS]
+    return [
+        *unless_known("attention", decodes, shape, gpu, rival, Turn.SMALL_GAIN, rival),
+        *unless_known("attention", prompts, shape, gpu, rival, Turn.RARE_GAIN, rival),
+    ]

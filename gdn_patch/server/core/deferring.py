@@ -162,10 +162,8 @@ def _needs(engine: EngineFacts, gpu: Gpu, half_reads: bool) -> list[Need]:
     if _why_unserved(engine) or ((verdict := by_config(engine)) and not verdict.is_on):
         return []
     schedules = (kernels.rings.verify if engine.drafts else kernels.deferred).schedules
-    variant, shape = (
-        schedules.HALF_READS if half_reads else schedules.FULL_READS,
-        engine.layer.shape,
-    )
+    variant = schedules.HALF_READS if half_reads else schedules.FULL_READS
+    shape = engine.layer.shape
     if known_entries(variant.key(shape, gpu)):
         return []
     if not engine.drafts:
