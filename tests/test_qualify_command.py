@@ -96,10 +96,13 @@ def test_a_release_without_a_start_up_block_is_refused_at_once(make_env):
 
 
 @pytest.mark.download
-def test_ctrl_c_does_not_wait_for_an_engine(make_env, monkeypatch, tmp_path):
+def test_ctrl_c_does_not_wait_for_an_engine(make_env, monkeypatch, tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     may_end, has_ended = threading.Event(), threading.Event()
 
     def engine(*_):
+        may_end.wait(0.3)  # Python misses a signal that comes just as a thread begins to wait
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         may_end.wait(20)
         has_ended.set()

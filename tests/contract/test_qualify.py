@@ -73,7 +73,7 @@ def qualify(tmp_path, *more, model=tiny.MODEL, only=None):
     only = only or {"four_at_once": scenarios.Scenario(four_at_once)}
     with (
         mock.patch.dict(scenarios.SCENARIOS, only, clear=True),
-        mock.patch.object(command, "ThreadPoolExecutor", InThisThread),
+        mock.patch.object(command, "ThreadPool", InThisThread),
     ):
         return command.qualify(locate.this_process(VLLM), str(model), [*FLAGS, *more], print)
 
@@ -81,7 +81,10 @@ def qualify(tmp_path, *more, model=tiny.MODEL, only=None):
 class InThisThread:
     """A thread cannot fork."""
 
-    map = staticmethod(map)
+    imap = staticmethod(map)
+
+    def __init__(self, _):
+        pass
 
     def __enter__(self):
         return self

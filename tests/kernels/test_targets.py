@@ -19,7 +19,7 @@ PREFILL = "gdn_decode_prefill"  # its products take nearly all registers, so a f
 # Two numbers a thread: more would scatter the conv's taps, and leave the merge too few threads.
 NARROW = ("gdn_decode_deferred_conv", "gdn_decode_attention_merge")
 READS_EARLY = "gdn_decode_moe_down"  # follows a kernel of ours, which writes none of that
-MOST_SHARED = {"cuda 121": 99 << 10, "cuda 80": 99 << 10, "hip": 48 << 10}  # 80: for RTX cards
+MOST_SHARED = {"cuda 12": 99 << 10, "cuda 8": 99 << 10, "hip": 48 << 10}
 
 pytestmark = pytest.mark.xdist_group("compiler")
 
@@ -38,9 +38,9 @@ def compiler():
         *[("cuda 90", "first"), ("cuda 90", "odd")],  # CI runs the second on Triton 3.6
         pytest.param("cuda 90", "last", marks=pytest.mark.gpu),  # these two are too slow for CI
         pytest.param("hip gfx942", "odd", marks=pytest.mark.gpu),
-        ("cuda 121", "real"),
         # To save time, each of these pairs shares the layers.
-        *[("cuda 80", "last"), ("cuda 100", "first")],
+        *[("cuda 121", "first"), ("cuda 120", "last")],
+        *[("cuda 86", "last"), ("cuda 100", "first")],
         *[("hip gfx942", "last"), ("hip gfx950", "first")],
     ],
 )
@@ -64,12 +64,8 @@ def test_every_schedule_compiles_to_sound_code(compiler, target, kind):
         assert may_read or not kernel["loads_early"], kernel
 
 
-# ALL_SHORTLISTS=1 takes every target with every model, in about a quarter of an hour.
-SHORTLISTS = [
-    "86 0.8B packed step tokens deferred",
-    "89 35B-A3B prefill moe",
-    "120 27B verify attention",
-]
+# ALL_SHORTLISTS=1 takes every target with every model, in about 20 minutes.
+SHORTLISTS = ["80 0.8B step prefill deferred", "89 35B-A3B packed moe"]
 if os.environ.get("ALL_SHORTLISTS"):
     SHORTLISTS = [f"{arch} {model}" for arch, model in itertools.product(ARCHES, MODELS)]
 

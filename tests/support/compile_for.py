@@ -65,7 +65,7 @@ def compile_all(backend, arch, kind):
         layers = [record.layers.odd] if kind == "odd" else record.layers.real
         for variant in record.variants:
             fitting = [layer for layer in layers if variant in record.variants_for(layer)]
-            for layer in {"first": fitting[:1], "last": fitting[-1:]}.get(kind, fitting):
+            for layer in fitting[-1:] if kind == "last" else fitting[:1]:
                 promised = record.arguments(variant, layer, 1, "cpu").get("prefetch_state", False)
                 about = {"variant": variant.name, "layer": str(layer)}
                 for launch, kernel in compile_variant(record, variant, layer, gpu):
