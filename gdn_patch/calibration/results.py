@@ -64,7 +64,7 @@ def encode(results: Mapping[str, Result]) -> bytes:
 
 
 def decode(content: bytes) -> dict[str, Result]:
-    """By `name_of` their conditions. What is damaged is left out, and so gets measured again."""
+    """By `name_of` their conditions. A damaged file gives none, so all is measured again."""
     try:
         stored = json.loads(content)
         if stored["format"] > FORMAT:

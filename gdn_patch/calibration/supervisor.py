@@ -11,7 +11,6 @@ import socket
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -63,7 +62,7 @@ def _bind(lock: socket.socket) -> bool:
 class _Child:
     def __init__(self, output: int):
         self.notes: queue.Queue[Json] = queue.Queue()
-        self.last_words: deque[str] = deque(["it died"], maxlen=1)
+        self.last_words = "it died"
         threading.Thread(target=self._read, args=(output,), daemon=True).start()
 
     def _read(self, output: int) -> None:
@@ -72,7 +71,7 @@ class _Child:
                 if line.startswith(_MARK):
                     self.notes.put(json.loads(line.removeprefix(_MARK)))
                 else:
-                    self.last_words.append(line)
+                    self.last_words = line
 
 
 @contextlib.contextmanager
@@ -92,7 +91,7 @@ def _started(job: Json) -> Iterator[Callable[[], Json]]:
             try:
                 return child.notes.get(timeout=0.2)
             except queue.Empty:
-                return {"error": child.last_words[0]} if has_ended else {}
+                return {"error": child.last_words} if has_ended else {}
 
         yield next_note
 

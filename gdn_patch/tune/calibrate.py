@@ -26,13 +26,18 @@ from .short import NoisyError, ShortSearch, WrongError
 
 Json = Mapping[str, Any]
 
+_OUTCOMES: dict[type, Outcome] = {
+    WrongError: Outcome.WRONG,
+    NoisyError: Outcome.NOISY,
+    NoScheduleError: Outcome.CRASHED,
+    torch.OutOfMemoryError: Outcome.UNFINISHED,
+}
+
 
 def _failure(error: Exception) -> dict[str, Any]:
-    if isinstance(error, WrongError | NoisyError):
-        return {"outcome": Outcome.WRONG if isinstance(error, WrongError) else Outcome.NOISY}
-    outcomes = {NoScheduleError: Outcome.CRASHED, torch.OutOfMemoryError: Outcome.UNFINISHED}
-    outcome = outcomes.get(type(error), Outcome.UNTIMED)
-    return {"outcome": outcome, "detail": f"{type(error).__name__}: {error}"}
+    outcome = _OUTCOMES.get(type(error), Outcome.UNTIMED)
+    says_it_all = outcome in (Outcome.WRONG, Outcome.NOISY)
+    return {"outcome": outcome, "detail": "" if says_it_all else f"{type(error).__name__}: {error}"}
 
 
 class Calibration:
