@@ -112,6 +112,8 @@ class States:
             return refused(why)
         is_telling = verdict.is_on or feature.name in self.fallbacks
         why = self.withdrawn.get(feature.name) if is_telling else None
+        if why and verdict.warns:  # the user asked for it, and still needs the remedy
+            return verdict._replace(state="off", why=why)
         return Verdict("off", why) if why else verdict
 
     def clear(self) -> None:

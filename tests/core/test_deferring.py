@@ -1,5 +1,6 @@
 """When deferred writes go on, and what the user is told."""
 
+import logging
 import math
 import os
 from dataclasses import replace
@@ -106,3 +107,10 @@ def test_half_reads_that_cannot_run_are_a_warning():
     STATES.running.add(features.HALF_READS.name)
     assert half_reads().is_on and half_reads(wish="no").warns
     assert half_reads(layer=replace(LAYER, dtype=torch.float16)).warns
+
+
+def test_a_flag_passed_in_vain_still_warns_in_the_block_after_the_withdrawal():
+    verdict = decide(**YES, has_stages=True)
+    STATES.withdraw(features.DEFERRED_WRITES, verdict.why, logging.WARNING)
+    assert verdict.warns and verdict.how == "leave out --on"
+    assert STATES.overruled(features.DEFERRED_WRITES, verdict) == verdict

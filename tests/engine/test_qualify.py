@@ -58,4 +58,6 @@ def test_it_passes_with_lora_and_after_a_sleep(reports):
 
 def test_two_tensor_parallel_ranks_pass(reports):
     (engine,) = reports["two ranks"].result()["engines"]
-    assert engine["passed"] and engine["features"]["deferred writes"] == "passed"
+    assert engine["passed"] and same_in(engine) == engine["scenarios"].keys()
+    assert engine["features"]["lean step"] == engine["features"]["repeated steps"] == "passed"
+    assert engine["features"]["deferred writes"] == "unused"  # by default, beside another worker
