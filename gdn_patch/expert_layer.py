@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import linear_layer
 from .hosts.vllm import names
 from .hosts.vllm.release import Release
+from .linear_layer import UnreadableError, block_scale, require_class, require_off
 from .own_kernels import kernels
 
 _ACTIVATIONS = {"silu": "silu", "swigluoai": "swiglu_oai"}
@@ -30,10 +32,6 @@ _EXPERTS_MODES = (
 )
 
 
-class UnreadableError(Exception):
-    """Its text says why vLLM keeps the layer."""
-
-
 class Site(NamedTuple):
     """A kind of expert layer, and the host's kernels for it."""
 
@@ -46,37 +44,24 @@ class Layer(NamedTuple):
     weights: dict[str, Any]  # arguments of `moe_decode`
 
 
-def _require_class(instance: object, *known: str) -> None:
-    """A subclass, or a plugin's namesake, may compute anything. Without names, any of vLLM's."""
-    kind = type(instance)
-    if (known and kind.__name__ not in known) or not kind.__module__.startswith("vllm."):
-        raise UnreadableError(f"it does not read a layer with a {kind.__name__}")
-
-
-def _require_off(owner: object, modes: tuple[str, ...]) -> None:
-    for name in modes:
-        if (value := getattr(owner, name, None)) is not None and value is not False:
-            raise UnreadableError(f"it does not serve a layer with {name}")
-
-
 def _require_plain(runner: Any) -> None:
     router, routed, parallel = (
         runner.router,
         runner.routed_experts,
         runner.moe_config.moe_parallel_config,
     )
-    _require_class(runner, "MoERunner")
-    _require_class(router, "FusedTopKRouter")
-    _require_class(routed, "RoutedExperts", "GptOssRoutedExperts")
-    _require_class(routed.quant_method, "UnquantizedFusedMoEMethod", "Fp8MoEMethod")
+    require_class(runner, "MoERunner")
+    require_class(router, "FusedTopKRouter")
+    require_class(routed, "RoutedExperts", "GptOssRoutedExperts")
+    require_class(routed.quant_method, "UnquantizedFusedMoEMethod", "Fp8MoEMethod")
     if parallel.use_ep or max(parallel.dp_size, parallel.sp_size, parallel.pcp_size) > 1:
         raise UnreadableError("of the ways to split a layer, it serves only tensor parallelism")
-    _require_off(runner, _RUNNER_MODES)
-    _require_off(runner.moe_config, _CONFIG_MODES)
-    _require_off(router, _ROUTER_MODES)
-    _require_off(routed, _EXPERTS_MODES)
-    _require_off(routed.w13_weight, ("_vllm_is_uva_offloaded",))
-    _require_off(
+    require_off(runner, _RUNNER_MODES)
+    require_off(runner.moe_config, _CONFIG_MODES)
+    require_off(router, _ROUTER_MODES)
+    require_off(routed, _EXPERTS_MODES)
+    require_off(routed.w13_weight, ("_vllm_is_uva_offloaded",))
+    require_off(
         getattr(routed.quant_method.moe_kernel, "fused_experts", None), ("post_gemm2_hook",)
     )
     if not (
@@ -87,12 +72,6 @@ def _require_plain(runner: Any) -> None:
         raise UnreadableError("it routes only by a softmax over the top logits")
     if routed.activation.value not in _ACTIVATIONS:
         raise UnreadableError(f"it lacks the activation {routed.activation.value}")
-
-
-def _block_scale(method: Any, owner: Any, name: str) -> torch.Tensor:
-    if not method.block_quant or getattr(owner, name).dtype != torch.float32:
-        raise UnreadableError("it reads FP8 only with fp32 block scales")
-    return getattr(owner, name)
 
 
 def _routed(routed: Any) -> tuple["kernels.Experts", str]:
@@ -106,40 +85,25 @@ def _routed(routed: Any) -> tuple["kernels.Experts", str]:
     if backend not in (("TRITON",) if only_triton else _ORDERS):
         raise UnreadableError(f"it does not read these weights as the {backend} backend keeps them")
     of_scales = "w13_weight_scale_inv", "w2_weight_scale_inv"
-    scales = [_block_scale(method, routed, name) if is_fp8 else None for name in of_scales]
+    scales = [block_scale(method, routed, name) if is_fp8 else None for name in of_scales]
     order = "alternating" if alternates else _ORDERS[backend]
     fields: list[Any] = [routed.w13_weight, routed.w2_weight, *scales, *biases, order]
     return kernels.Experts(*fields), backend
 
 
-def _linear(
-    layer: Any, fp8_kernels: tuple[str, ...] = ()
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Its weights and their scales."""
-    _require_class(
-        layer, "MergedColumnParallelLinear", "RowParallelLinear", "ReplicatedLinear", "GateLinear"
-    )
-    _require_class(layer.quant_method, "UnquantizedLinearMethod", "Fp8LinearMethod")
-    _require_off(layer, ("bias", "out_dtype"))
-    if not hasattr(layer.quant_method, "fp8_linear"):
-        return layer.weight, None
-    _require_class(layer.quant_method.fp8_linear, *fp8_kernels)
-    return layer.weight, _block_scale(layer.quant_method, layer, "weight_scale_inv")
-
-
 def _gate(layer: Any) -> torch.Tensor | None:
     if layer is None:
         return None
-    _require_class(layer.quant_method, "UnquantizedLinearMethod")
-    return _linear(layer)[0]
+    require_class(layer.quant_method, "UnquantizedLinearMethod")
+    return linear_layer.read(layer)["weight"]
 
 
 def _shared(mlp: Any, fp8_linears: tuple[str, ...]) -> dict[str, Any]:
-    _require_class(mlp, *names.SHARED_EXPERTS)
+    require_class(mlp, *names.SHARED_EXPERTS)
     if mlp.down_proj.reduce_results:
         raise UnreadableError("it does not serve a shared expert that sums over ranks by itself")
-    w13, w13_scale = _linear(mlp.gate_up_proj, fp8_linears)
-    w2, w2_scale = _linear(mlp.down_proj, fp8_linears)
+    w13, w13_scale = linear_layer.read(mlp.gate_up_proj, fp8_linears).values()
+    w2, w2_scale = linear_layer.read(mlp.down_proj, fp8_linears).values()
     experts = kernels.Experts(w13, w2, w13_scale, w2_scale)
     return {"shared": experts, "shared_gate": _gate(mlp.expert_gate)}
 

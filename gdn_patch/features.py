@@ -175,6 +175,15 @@ EXPERTS = Feature(
     "vllm.experts:needs",
     switch=settings.MOE,
 )
+PROJECTIONS = Feature(
+    "projections",
+    "faster steps for a few users",
+    Tier.CHECKED,
+    {"model": "vllm.projections:install"},
+    "vllm.projections:decide",
+    "vllm.projections:needs",
+    switch=settings.PROJECTIONS,
+)
 CALIBRATION = Feature(
     "calibration",
     "the gain on other GPUs and models",
@@ -199,5 +208,5 @@ FEATURES = (
     *(PACKED_DECODE, FUSED_STEP, FUSED_NORM, MIXED_BATCHES),
     *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION, MERGED_STREAMS, REPEATED_STEPS),
     *(DEFERRED_WRITES, HALF_READS, SPECULATION, NEXT_REPLAY, BY_DEFAULT),
-    *(ATTENTION, EXPERTS, CALIBRATION, REPORT, METRICS),
+    *(ATTENTION, EXPERTS, PROJECTIONS, CALIBRATION, REPORT, METRICS),
 )

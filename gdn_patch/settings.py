@@ -10,12 +10,13 @@ DISABLE = "GDN_DECODE_DISABLE"
 HALF_READS = "GDN_DECODE_HALF_READS"
 LEAN_STEP = "GDN_DECODE_LEAN_STEP"
 MOE = "GDN_DECODE_MOE"
+PROJECTIONS = "GDN_DECODE_PROJECTIONS"
 STRICT = "GDN_DECODE_STRICT"
 TUNING = "GDN_DECODE_TUNING"  # read by gdn_decode.tuning
 UNREVIEWED = "GDN_DECODE_UNREVIEWED"
 SWITCHES = (
     *(ATTENTION, CALIBRATE, DEFERRED_WRITES, DISABLE, HALF_READS),
-    *(LEAN_STEP, MOE, STRICT, UNREVIEWED),
+    *(LEAN_STEP, MOE, PROJECTIONS, STRICT, UNREVIEWED),
 )
 # Only `qualify` sets it, for its own engines: 1 tries the reviewed tier, and 0 leaves it out.
 QUALIFYING = "_GDN_DECODE_QUALIFYING"
@@ -32,6 +33,7 @@ EFFECTS = {
     f"{HALF_READS}=0|1": "overrides `apply --half-reads`",
     f"{LEAN_STEP}=0|1": "turns the lean step and all that builds on it off, or on for any GPU",
     f"{MOE}=0|1": "turns the experts off, or on up to 16 tokens for any model and GPU",
+    f"{PROJECTIONS}=0|1": "turns the fused projections off, or on up to 16 tokens for any GPU",
     f"{TUNING}=FILE": "names the tuning table",
     f"{STRICT}=1": "makes a server, `apply` and `status` fail where they would warn",
     f"{UNREVIEWED}=0": "patches only code that we have reviewed",

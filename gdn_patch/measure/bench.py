@@ -80,6 +80,7 @@ def cells(
         for benchmark in operation.benchmarks(stock)
         for layer in layers[operation]
         for batch in batches or benchmark.batches or operation.benchmark_batches
+        if batch <= operation.most_rows
     ]
 
 

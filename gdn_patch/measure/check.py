@@ -37,7 +37,7 @@ def _result(
 def cases(operations: Sequence[Operation], device: str) -> list[Callable[[], Result]]:
     batches = (2,) if INTERPRETED else (1, 67)  # on a GPU, both ends of each shape's schedules
     return [
-        partial(_result, operation, variant, layer, batch, device)
+        partial(_result, operation, variant, layer, min(batch, operation.most_rows), device)
         for operation in operations
         for variant in operation.variants
         for layer in (operation.layers.small if INTERPRETED else operation.layers.checked)

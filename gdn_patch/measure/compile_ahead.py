@@ -7,7 +7,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,10 +37,16 @@ def pretend_to_have(gpu: Gpu) -> None:
 
 
 def compile_variant(
-    operation: Operation, variant: Variant, layer: AnyLayer, gpu: Gpu
+    operation: Operation, variant: Variant, layer: AnyLayer, gpu: Gpu, calls: slice = slice(None)
 ) -> list[Compiled]:
     """After `pretend_to_have(gpu)`."""
-    run = partial(operation.function, **operation.arguments(variant, layer, 2, "cpu"))
+    numbers = range(operation.call_count(layer))[calls]
+    every = [operation.call_to_compile(variant, layer, number) for number in numbers]
+
+    def run() -> None:
+        for arguments in every:
+            operation.function(**arguments)
+
     runs: dict[Launcher[Any], Callable[[], object]] = dict.fromkeys(operation.launchers, run)
     runs |= {} if gpu.held else operation.companions(variant, layer)
     return [kernel for launcher in runs for kernel in launcher.compile_for(gpu, runs[launcher])]
@@ -60,10 +65,10 @@ def _start_worker(gpu: Gpu) -> None:
     pretend_to_have(gpu)
 
 
-def _work(operation: Operation, variant: str, layer: AnyLayer, gpu: Gpu) -> None:
+def _work(operation: Operation, variant: str, layer: AnyLayer, gpu: Gpu, call: int) -> None:
     # The caller meets the same error again; not every one of Triton's survives pickling.
     with contextlib.suppress(Exception):
-        compile_variant(operation, VARIANTS[variant], layer, gpu)
+        compile_variant(operation, VARIANTS[variant], layer, gpu, slice(call, call + 1))
 
 
 def _worker_count() -> int:
@@ -105,7 +110,8 @@ def compilers(gpu: Gpu) -> Iterator[Submit]:
         if (job := (variant, layer, held)) not in jobs:
             try:
                 work = operation, variant.name, layer, gpu._replace(held=held)
-                jobs[job] = pool.submit(_work, *work)
+                for call in reversed(range(operation.call_count(layer))):  # the first takes longest
+                    jobs[job] = pool.submit(_work, *work, call)
             except (BrokenExecutor, OSError) as error:  # the caller then compiles it itself
                 jobs[job] = Future()
                 jobs[job].set_exception(BrokenExecutor(error))

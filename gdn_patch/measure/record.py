@@ -120,6 +120,8 @@ class Operation(ABC, Generic[LayerT]):
     slots: str | None = None  # the argument that has each row's slots; 0 is padding
     pools: tuple[str, ...] = ()  # the arguments whose first axis is the slot
     benchmark_batches: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 128, 256)
+    most_rows = 1 << 30  # in a call
+    is_batch_invariant = True
     allocations = 0  # of scratch memory, in a call with its `arguments`
     wins_only_where_timed = False  # the host keeps all batches past `tuned_batches`
     lone_wins_from = 0  # below this batch, the host also keeps a win between two of its own
@@ -148,6 +150,13 @@ class Operation(ABC, Generic[LayerT]):
     def shortlist(self, variant: Variant, layer: LayerT, gpu: Gpu) -> Iterable[AnySchedule]:
         """The few that a calibration tries. At least two must fit this GPU."""
         return itertools.islice(self.candidates(variant, layer, gpu), 3)
+
+    def call_count(self, layer: LayerT) -> int:
+        """Of calls that need kernels of their own."""
+        return 1
+
+    def call_to_compile(self, variant: Variant, layer: LayerT, number: int) -> Arguments:
+        return self.arguments(variant, layer, 2, "cpu")
 
     def as_served(self, layer: LayerT, stock: Stock, room: int) -> LayerT:
         """With the layouts that this host chooses."""

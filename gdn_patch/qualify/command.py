@@ -29,9 +29,13 @@ _TIERS = {feature.name: feature.tier for feature in FEATURES}
 _SMALL = ("--kv-cache-memory-bytes", "2G", "--gpu-memory-utilization", "0.05")
 _MTP = ("--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 3}))
 # Speed is not the question here, so each feature runs wherever it can.
-_EVERYWHERE = dict.fromkeys(
-    (settings.ATTENTION, settings.DEFERRED_WRITES, settings.LEAN_STEP, settings.MOE), "1"
-) | {settings.CALIBRATE: "0"}
+_EVERYWHERE = {settings.CALIBRATE: "0"} | dict.fromkeys(
+    (
+        *(settings.ATTENTION, settings.DEFERRED_WRITES, settings.LEAN_STEP),
+        *(settings.MOE, settings.PROJECTIONS),
+    ),
+    "1",
+)
 _IN_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", settings.STRICT: "0"}
 _NO_AUTOTUNING = {"VLLM_TRITON_FORCE_FIRST_CONFIG": "1"}  # of the prefill, which takes minutes
 

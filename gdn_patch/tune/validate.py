@@ -29,11 +29,11 @@ def family_of(
     operation: Operation, variant: Variant, layer: AnyLayer, schedule: AnySchedule, device: str
 ) -> Hashable:
     """Equal for schedules that give the same bits, and so may share a table's entry."""
+    batch = min(_MANY_ROWS, operation.most_rows)
     try:
         with operation.held_to(schedule):
             many, few = (
-                operation.check(variant, layer, _MANY_ROWS, rows, device)
-                for rows in (_MANY_ROWS, FEW_ROWS)
+                operation.check(variant, layer, batch, rows, device) for rows in (batch, FEW_ROWS)
             )
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
@@ -41,6 +41,8 @@ def family_of(
         raise DroppedError(f"could not run ({type(error).__name__})") from error
     if not (many.passed and few.passed):
         raise DroppedError(WRONG)
+    if not operation.is_batch_invariant:
+        return schedule.family
     if (digest := _digest(many)) != _digest(few):
         raise DroppedError("broke batch invariance")
     return schedule.family, digest

@@ -25,6 +25,7 @@ def reports(tmp_path_factory):
     for name, model in models.items():
         jobs[name] = engines.Job(model, OPTIONS, ASKED, SCENARIOS, unquantised=models["bf16"])
         jobs[f"stock {name}"] = jobs[name]._replace(variables=STOCK)
+    jobs["projected"] = jobs["bf16"]._replace(variables=ASKED | {"GDN_DECODE_PROJECTIONS": "1"})
     jobs["spoilt"] = jobs["fp8"]._replace(setup="expert_layer._ORDERS['TRITON'] = 'swapped'")
     return engines.Reports(jobs, folder)
 
@@ -52,3 +53,9 @@ def test_it_takes_small_steps_and_compiles_nothing_while_serving(reports, name):
     assert not our_kernels(reports(f"stock {name}"))
     assert re.search("experts +on +takes steps of up to 16 tokens", report["log"])
     assert report["full_graphs"] and not report["moe_compiled"]
+
+
+def test_our_projections_serve_beside_them(reports):
+    assert "gdn_decode_linear_kernel" in reports("projected")["kernels"]
+    for scenario in SCENARIOS:
+        assert as_close_as(*(reports.errors(x, scenario) for x in ("projected", "stock bf16")))

@@ -143,6 +143,8 @@ def test_offsets_past_32_bits(case):
 def test_a_rows_bits_do_not_depend_on_its_batch(case, aligned):
     record, first, found = case.record, slice(1), []
     batches = (1, 2, 3, 33, 257) if ON_GPU else (1, 3)
+    if not record.is_batch_invariant:  # among those that share a kernel, it is
+        batches = (9, record.most_rows)
     for batch in batches:
         x = case.arguments(batches[-1])
         x |= {name: shifted(t) for name, t in x.items() if torch.is_tensor(t) and not aligned}
@@ -203,12 +205,12 @@ def test_a_replayed_graph_follows_new_inputs_slots_and_padding(case):
 def test_after_one_call_no_batch_compiles_synchronises_or_allocates(case, layer, monkeypatch):
     if case.record.applies(case.variant, layer := case.record.layers.real[layer]):
         case.layer = layer
-    x = case.arguments(512)
+    x = case.arguments(most := min(512, case.record.most_rows))
     given = [t.data_ptr() for t in x.values() if torch.is_tensor(t)]
     returned = case.run(**case.rows.first(2, x))
     returned = returned if isinstance(returned, tuple) else [returned]
     new_tensors = sum(t.data_ptr() not in given for t in returned) + case.record.allocations
-    calls = [case.rows.first(batch, x) for batch in range(1, 513)]
+    calls = [case.rows.first(batch, x) for batch in range(1, most + 1)]
     if type(case.rows) is Rows:  # the last rows have other alignments
         tensors = [name for name in case.rows.names if x[name] is not None]
         calls += [x | {name: x[name][start:] for name in tensors} for start in range(1, 9)]

@@ -66,9 +66,10 @@ def compile_all(backend, arch, kind):
         for variant in record.variants:
             fitting = [layer for layer in layers if variant in record.variants_for(layer)]
             for layer in fitting[-1:] if kind == "last" else fitting[:1]:
-                promised = record.arguments(variant, layer, 1, "cpu").get("prefetch_state", False)
+                given = record.arguments(variant, layer, 1, "cpu")
+                promised = given.get("prefetch_state") or given.get("prefetch_weights")
                 about = {"variant": variant.name, "layer": str(layer)}
-                for launch, kernel in compile_variant(record, variant, layer, gpu):
+                for launch, kernel in compile_variant(record, variant, layer, gpu, slice(1)):
                     yield facts(kernel, launch, kind != "odd") | about | {"promised": promised}
 
 

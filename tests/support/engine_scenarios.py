@@ -185,7 +185,7 @@ def main(job, result):
     driver = Driver(vllm.LLM(job["model"], **job["options"]).llm_engine)
     at_start = compiled_variants()
     speculation_at_start = compiled_variants(["verify", "fold"])
-    others_at_start = {name: compiled_variants([name]) for name in ("attention", "moe")}
+    others_at_start = {name: compiled_variants([name]) for name in ("attention", "moe", "linear")}
     report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config
     report["replay"] = driver.engine.vllm_config.cache_config.use_replayssm

@@ -4,17 +4,22 @@ from gdn_decode.schedule import Gpu
 from gdn_patch.measure import ops
 from gdn_patch.measure.attention.layer import Layer as Attention
 from gdn_patch.measure.delta_rule.layer import Layer as DeltaRule
+from gdn_patch.measure.linear.layer import Layer as Linear
 from gdn_patch.measure.moe.layer import Layer as Experts
 
 ARCHES = 80, 86, 89, 90, 100, 120, 121
+_27B = 5120, 16384, 6144, 17408
 MODELS = {
-    "0.8B": (DeltaRule(16, 16), Attention(8, 2)),
-    "4B": (DeltaRule(16, 32), Attention(16, 4), Attention(16, 4, fp8=True)),
-    "27B": (DeltaRule(16, 48), Attention(24, 4)),
-    "35B-A3B": (DeltaRule(16, 32), Attention(16, 2), Experts(), Experts(fp8=True)),
+    "0.8B": (DeltaRule(16, 16), Attention(8, 2), Linear(1024, 8192, 2048, 3584, gates=32)),
+    "4B": (DeltaRule(16, 32), Attention(16, 4), Attention(16, 4, fp8=True), Linear()),
+    "27B": (DeltaRule(16, 48), Attention(24, 4), Linear(*_27B), Linear(*_27B, fp8=True)),
+    "35B-A3B": (
+        *(DeltaRule(16, 32), Attention(16, 2), Experts(), Experts(fp8=True)),
+        Linear(2048, inner=0, fp8=True),
+    ),
 }
 SERVED = ops.records(
-    ["packed", "step", "tokens", "prefill", "verify", "deferred", "attention", "moe"]
+    ["packed", "step", "tokens", "prefill", "verify", "deferred", "attention", "moe", "linear"]
 )
 
 

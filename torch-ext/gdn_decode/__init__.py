@@ -4,6 +4,7 @@ from . import _namespace, layers, reference  # noqa: F401 (`_namespace` comes fi
 from .attention import paged_attention
 from .decoder import ReplayDecoder
 from .layout import UnsupportedError
+from .linear import fused_linear
 from .moe import moe_decode
 from .moe.experts import Experts
 from .packed import fused_recurrent_gated_delta_rule_packed_decode
@@ -25,6 +26,7 @@ __all__ = [
     "decode_step",
     "deferred",
     "deferred_step",
+    "fused_linear",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gated_delta_rule_packed_decode",
     "fused_recurrent_gated_delta_rule_replayssm",

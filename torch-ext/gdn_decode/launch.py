@@ -10,6 +10,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -52,6 +53,7 @@ class Plan(NamedTuple):
     # What any batch size would choose: compiled now, so that nothing compiles while serving.
     every: Sequence[Launch]
     before: Sequence[Launch] = ()  # run first, whatever the batch, once all kernels are loaded
+    compiles_slowly: bool = False  # then a thread takes each kernel
 
 
 class Compiled(NamedTuple):
@@ -200,11 +202,13 @@ class Launcher(Generic[CallT]):
         places = (self._fields.index(name.removesuffix("_ptr")) for name in names)
         return launch.kernel, itemgetter(*places)
 
-    def compile(self, launch: Launch, call: CallT) -> Any:
+    def _start_compiling(self, launch: Launch, call: CallT) -> Any:
         options = {"enable_fp_fusion": False, **launch.schedule.compiler_options, "grid": (1,)}
         kernel, taken = self._kernel_of(launch)
-        compiled = kernel.warmup(*taken(call), **launch.arguments, **options)
-        if not _is_sound(compiled):
+        return kernel.warmup(*taken(call), **launch.arguments, **options)
+
+    def compile(self, launch: Launch, call: CallT) -> Any:
+        if not _is_sound(compiled := self._start_compiling(launch, call)):
             raise UnsupportedError(
                 f"Triton {triton.__version__} miscompiles these head sizes: use another version"
             )
@@ -217,6 +221,10 @@ class Launcher(Generic[CallT]):
             # Giving a compiled kernel its grid loads it onto the GPU.
             return self.compile(launch, call)[(launch.programs, 1, 1)], taken, fixed
 
+        if plan.compiles_slowly:
+            with ThreadPoolExecutor(len(plan.every)) as pool, triton.AsyncCompileMode(pool):
+                for launch in plan.every:
+                    self._start_compiling(launch, call)
         choices = list(map(load, plan.every))
         steps = *map(load, plan.before), choices[plan.every.index(plan.chosen)]
         current_stream = triton.runtime.driver.active.get_current_stream

@@ -33,3 +33,16 @@ def prefetch(base_ptr: tl.tensor, piece: tl.tensor, BYTES: tl.constexpr, wanted:
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def prefetch_lines(pointers: tl.tensor) -> None:
+    """The same for the cache line around each address."""
+    tl.inline_asm_elementwise(
+        "{ prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
+        "=r,l",
+        [pointers.to(tl.int64)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -58,6 +58,7 @@ QWEN3_NEXT = "Qwen3NextForCausalLM"
 ARGUMENTS = ("EngineArgs", "AsyncEngineArgs")
 SHARED_EXPERTS = ("Qwen2MoeMLP", "Qwen3MoeMLP")
 CACHE_MANAGERS = ("FullAttentionManager", "MambaManager")
+DECODER_LAYER, RMS_NORM = "Qwen3_5DecoderLayer", "Qwen3_5RMSNorm"
 WORKER = "vllm.v1.worker.gpu_worker.Worker"
 
 # Fields of a step's metadata
@@ -83,7 +84,8 @@ DECODE_GRAPH_SETTINGS = (
 
 # In a model's config
 QWEN3_NEXT_TYPE = "qwen3_next"
-SERVED_MODELS = ("qwen3_5_text", "qwen3_5_moe_text", QWEN3_NEXT_TYPE)
+UNCOMPILED_MODELS = ("qwen3_5_text", "qwen3_5_moe_text")
+SERVED_MODELS = (*UNCOMPILED_MODELS, QWEN3_NEXT_TYPE)
 EXPERT_SIZES = (
     *("num_experts", "num_experts_per_tok", "hidden_size"),
     *("moe_intermediate_size", "shared_expert_intermediate_size"),
@@ -93,7 +95,15 @@ GDN_SIZES = (
     *("linear_key_head_dim", "linear_value_head_dim", "hidden_size"),
 )
 ATTENTION_SIZES = ("num_attention_heads", "num_key_value_heads", "head_dim")
-MODEL_SIZES = (*GDN_SIZES, *ATTENTION_SIZES, *EXPERT_SIZES, "sliding_window", "layer_types")
+MLP_SIZE = "intermediate_size"
+MODEL_SIZES = (
+    *GDN_SIZES,
+    *ATTENTION_SIZES,
+    *EXPERT_SIZES,
+    MLP_SIZE,
+    "sliding_window",
+    "layer_types",
+)
 
 # Variables
 OUTPUTS_AT_ONCE = "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE"
@@ -101,6 +111,7 @@ START_TIMEOUT = "VLLM_ENGINE_READY_TIMEOUT_S"
 
 # Our roles for its modules
 TRITON_BACKEND, FLASH_BACKEND, MOE_RUNNER = "triton attention", "flash attention", "moe runner"
+MODEL = "model"
 
 # What a tuning table calls its kernels
 VERIFY_RIVAL = "vLLM's replay of drafts"

@@ -8,6 +8,7 @@ from .v0_18 import BUILDER, CHECKPOINTS, CONSTRUCTOR, IN_THE_LAYER, LAYERS, NEW_
 _MODULES = {
     "shared expert": "vllm.model_executor.models.qwen3_moe",
     "model": "vllm.models.qwen3_5.nvidia.model",
+    "linears": f"{LAYERS}.linear",
     "norm": "vllm.models.qwen3_5.common.fused_gdn_gated_norm",
     "replay": f"{NEW_FLA}.fused_recurrent_replayssm",
     "planner": f"{LAYERS}.mamba.ops.ssu_dispatch",
@@ -156,6 +157,16 @@ ROW = v0_18.ROWS[-1].followed_by(
             HostCode("worker", "load_model"),
             HostCode("worker", names.MEMORY),
         ),
+        features.PROJECTIONS: (
+            HostCode("model", names.DECODER_LAYER),
+            HostCode("next model", "Qwen3NextAttention"),
+            HostCode("layer", "forward_cuda"),
+            HostCode("shared expert", "Qwen3MoeMLP"),
+            HostCode("linears", "UnquantizedLinearMethod"),
+            HostCode("linears", "ColumnParallelLinear"),
+            HostCode("linears", "RowParallelLinear"),
+            HostCode("fp8", "Fp8LinearMethod"),
+        ),
         features.REPORT: (CONSTRUCTOR, HostCode("layer", names.BACKEND_CHOICE), *WARM_UP),
         features.METRICS: (
             HostCode("arguments", "from_cli_args"),
@@ -170,6 +181,7 @@ ROW = v0_18.ROWS[-1].followed_by(
             seam("worker", names.MEMORY, "self"),
         ),
         features.MERGED_STREAMS: (seam("frontend", names.OUTPUT_HANDLER, "self"),),
+        features.PROJECTIONS: (*IN_THE_LAYER, seam("model", names.DECODER_LAYER)),
         features.REPORT: IN_THE_LAYER,
         features.METRICS: (seam("arguments", "from_cli_args"), seam("metrics", names.REGISTRY)),
     },

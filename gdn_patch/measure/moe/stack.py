@@ -12,6 +12,7 @@ from gdn_decode import moe_decode
 
 from ... import expert_layer
 from ...hosts.vllm import names
+from .. import host_engine
 from ..peers import Stock
 from ..timing import Arguments, Workload
 from . import host_layer
@@ -66,7 +67,7 @@ class Stack:
             moe_decode(x, **self.weights[number], **outputs)
 
         def stock() -> None:
-            with host_layer.stepping(self.config):
+            with host_engine.stepping(self.config):
                 through(lambda number: host_layer.forward(self.runners[number], x))
 
         runs: dict[str, Callable[[], object]] = {"ours": partial(through, ours)}

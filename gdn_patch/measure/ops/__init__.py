@@ -18,6 +18,7 @@ NAMES = (
     "deferred",
     "attention",
     "moe",
+    "linear",
 )
 
 

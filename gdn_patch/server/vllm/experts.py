@@ -11,6 +11,7 @@ from ... import expert_layer, vllm_config
 from ...calibration.needs import Need
 from ...features import EXPERTS
 from ...hosts.vllm import names
+from ...linear_layer import UnreadableError
 from ...own_kernels import Gpu, Ranges, always, kernels
 from ...verdicts import UNDECIDED, Verdict
 from .. import checks, patching, plugins
@@ -115,7 +116,7 @@ def _take(runner: Any, x: Tensor, logits: Tensor, shared_input: Tensor | None, a
         if shared_input is not None and not shared_input.is_set_to(x):
             return NotImplemented
         return _run(_read(runner), x, logits, apart)
-    except expert_layer.UnreadableError as why:
+    except UnreadableError as why:
         kept[_DECISION] = _Decision(why_not=str(why))
         return NotImplemented
 

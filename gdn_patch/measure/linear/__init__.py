@@ -1,0 +1,1 @@
+"""The projections of a layer, for `check`, `bench` and `tune`."""

@@ -1,0 +1,156 @@
+"""The fused projections, in place of the method that runs a whole decoder layer in vLLM."""
+
+import functools
+import weakref
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import linear_layer, vllm_config
+from ...calibration.needs import Need
+from ...features import PROJECTIONS
+from ...hosts.vllm import names
+from ...linear_layer import UnreadableError
+from ...own_kernels import Gpu, Ranges, always, kernels
+from ...verdicts import UNDECIDED, Verdict
+from .. import checks, patching, plugins
+from ..checks import CHECKS
+from ..core import projections as policy
+from ..fallback import attempt
+from ..graphs import in_capture
+from ..patching import Function
+from ..routing import runs_triton, why_invariance_forbids
+from . import decoder_layer, host, projections_check
+from .decoder_layer import Parts
+from .facts import Start
+
+_ARGUMENTS = {"positions", "hidden_states", "residual"}
+
+
+@dataclass(eq=False)
+class _Site:
+    config: Any
+    is_decided: bool = False  # at its first call
+    rival: str = ""
+    wins: Ranges[bool] = field(default_factory=lambda: always(False))
+    why_not: str = "vLLM runs these layers another way"  # where there is no rival
+
+
+_SITES: "weakref.WeakKeyDictionary[Any, _Site]" = weakref.WeakKeyDictionary()  # by layer
+
+
+def _unserved_setting(config: Any) -> str | None:
+    offload, kernel = config.offload_config, config.kernel_config
+    is_chosen = kernel.linear_backend != "auto" or getattr(kernel, "linear_backend_per_quant", None)
+    is_split = config.parallel_config.tensor_parallel_size > 1
+    has_no_graphs = not config.compilation_config.cudagraph_mode.value
+    unasked, overriding = not policy.is_asked(), f"{policy.SWITCH}=1 overrides that"
+    given = {
+        "they do not serve LoRA": config.lora_config,
+        "they do not serve offloaded weights": (
+            offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
+        ),
+        "on unreviewed code they need a single rank": is_split and checks.is_needed(PROJECTIONS),
+        f"you chose a linear backend. {overriding}": is_chosen and unasked,
+        f"they are timed only in CUDA graphs. {overriding}": has_no_graphs and unasked,
+    }
+    return next((why for why, holds in given.items() if holds), None)
+
+
+def _shape(config: Any) -> "kernels.linear.schedules.Shape | str":
+    """Or why this engine does without them."""
+    model = vllm_config.checkpoint(config, names.MODEL_SIZES)
+    shape = linear_layer.shape_of(model, config.parallel_config.tensor_parallel_size)
+    return (
+        shape
+        if isinstance(shape, str)
+        else why_invariance_forbids() or _unserved_setting(config) or shape
+    )
+
+
+def _read(layer: Any) -> Parts:
+    """A comparison with stock shows how FP8 weights lie, so then their kernel may have any name."""
+    fp8_kernels = () if checks.is_needed(PROJECTIONS) else host.release().fp8_linears
+    return decoder_layer.read(layer, fp8_kernels)
+
+
+def _decide(site: _Site, layer: Any, like: Tensor) -> None:
+    shape = _shape(site.config) if runs_triton(like.device) else "they need a GPU"
+    if isinstance(shape, str):
+        raise UnreadableError(shape)
+    parts = _read(layer)
+    wins = policy.wins_at(shape, parts.rival, kernels.launch.gpu_of(like.device))
+    if True in wins.values:
+        try:
+            decoder_layer.compile_for(layer, parts, like)
+        except ValueError as error:
+            raise UnreadableError(f"they do not cover this layer: {error}") from error
+    site.rival, site.wins = parts.rival, wins
+
+
+def _parts_if_ours(stock: Function, layer: Any, hidden: Tensor, positions: Tensor) -> Parts | None:
+    site, is_captured = _SITES[layer], in_capture(hidden)
+
+    def compare() -> None:
+        projections_check.compare(stock, layer, _read(layer), hidden, positions, site.wins)
+
+    try:
+        if not (site.is_decided or is_captured):
+            site.is_decided = True
+            _decide(site, layer, hidden)
+        if True not in site.wins.values or not CHECKS.allows(PROJECTIONS, site, hidden, compare):
+            return None
+        if not (len(hidden) and site.wins.at(len(hidden)) and (is_captured or policy.is_asked())):
+            return None
+        return None if plugins.changed(PROJECTIONS, {"forward": stock}) else _read(layer)
+    except UnreadableError as why:
+        site.rival, site.wins, site.why_not = "", always(False), str(why)
+        return None
+
+
+def _forward(stock: Function, layer: Any, *others: Any, **named: Any) -> Any:
+    is_plain = named.keys() == _ARGUMENTS and not (others or torch.compiler.is_compiling())
+    if is_plain and layer in _SITES:
+        hidden, positions = named["hidden_states"], named["positions"]
+        if parts := attempt(PROJECTIONS, _parts_if_ours, stock, layer, hidden, positions):
+            # Stock cannot start again once the mixer has moved the state on. So all was tried.
+            mix = functools.partial(decoder_layer.between_projections, parts.mixer, positions)
+            return decoder_layer.run(layer, parts, mix, hidden, named["residual"])
+    return stock(layer, *others, **named)
+
+
+def _construct(stock: Function, layer: Any, *arguments: Any, **named: Any) -> None:
+    stock(layer, *arguments, **named)
+    _SITES[layer] = _Site(arguments[0] if arguments else named.get("vllm_config"))
+
+
+def install(model: ModuleType) -> None:
+    owner = getattr(model, names.DECODER_LAYER)
+    patching.replace(owner, "__init__", _construct)
+    patching.replace(owner, "forward", _forward)
+
+
+def needs(start: Start, gpu: Gpu) -> list[Need]:
+    return [] if isinstance(shape := _shape(start.config), str) else policy.needs(shape, gpu)
+
+
+def decide(start: Start, gpu: Gpu | None) -> Verdict | None:
+    """None before the release that first has them."""
+    if PROJECTIONS not in host.release().relies_on:
+        return None
+    if isinstance(shape := _shape(start.config), str):
+        return Verdict("off", shape, warns=policy.is_asked())
+    if gpu is None:
+        return UNDECIDED
+    if not start.is_running:
+        return policy.forecast(shape, gpu)
+    ours = [
+        site for site in _SITES.values() if site.config.model_config is start.config.model_config
+    ]
+    site = max(ours, key=lambda x: (True in x.wins.values, x.is_decided), default=_Site(None))
+    if not site.rival:
+        return Verdict("off", site.why_not, warns=policy.is_asked())
+    return policy.verdict(shape, site.rival, gpu)

@@ -1,0 +1,69 @@
+"""Our projections in vLLM's decoder layers."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import gdn_decode
+from gdn_patch.server.vllm import decoder_layer, projections
+from support import tiny, unseen
+from support.tiny import RIGHT, Engine
+
+
+@pytest.fixture(autouse=True)
+def asked(monkeypatch):
+    monkeypatch.setenv("GDN_DECODE_PROJECTIONS", "1")
+
+
+def launches(engine, tokens=3):
+    """While it answers one request."""
+    with mock.patch.object(gdn_decode, "fused_linear", wraps=gdn_decode.fused_linear) as spy:
+        engine.add(engine.prompt(20), tokens)
+        engine.run()
+    return spy.call_count
+
+
+def test_decode_steps_are_ours_until_a_layer_computes_something_else(log):
+    engine = Engine(enforce_eager=True, async_scheduling=False)
+    assert re.search("projections +on +they take steps of up to 16 tokens", log())
+    assert launches(engine) == 2 * 3 * 4  # steps after the prompt, layers, and launches
+    first, second, attention = projections._SITES
+    seen = []
+    first.mlp.act_fn.register_forward_hook(lambda *_: seen.append(True))
+    assert launches(engine, 2) == 2 * 4 and len(seen) == 2
+
+    stock = torch.nn.Module.__call__
+    linear = second.linear_attn.out_proj
+    changes = {
+        "bias": (linear, "bias", torch.nn.Parameter(torch.zeros(len(linear.weight)))),
+        "offloaded": (linear.weight, "_vllm_is_uva_offloaded", True),
+        "replaced": (linear, "forward", lambda x: stock(linear, x)),
+        "WithLoRA": (linear, "__class__", type("WithLoRA", (type(linear),), {})),
+        "Awq": (linear, "quant_method", type("AwqMethod", (), {})()),
+        "layer_scale": (second, "layer_scale", True),
+    }
+    for word, (owner, name, value) in changes.items():
+        before = getattr(owner, name, None)
+        setattr(owner, name, value)
+        with pytest.raises(decoder_layer.UnreadableError, match=word):
+            decoder_layer.read(second, ())
+        delattr(owner, name) if name == "forward" else setattr(owner, name, before)
+
+    for weight in attention.parameters():  # as a reload may, into new memory
+        old, weight.data = weight.data, weight.data.clone()
+        old.fill_(torch.nan)
+    assert launches(engine, 2) == 2 * 4
+    assert engine.worst_error() < RIGHT
+
+
+@pytest.mark.skipif(tiny.RELEASE != "0.36", reason="one release shows it")
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_on_unreviewed_code_they_run_only_if_they_match(log, is_changed):
+    unseen.hold_out()
+    if is_changed:
+        unseen.plant("shared expert", "out = self.act_fn(gate_up)", "out = self.act_fn(-gate_up)")
+    engine = Engine(enforce_eager=True)
+    assert bool(launches(engine, 2)) != is_changed
+    assert ("runs without projections: it differs" in log()) == is_changed

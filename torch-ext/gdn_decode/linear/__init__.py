@@ -1,0 +1,155 @@
+"""A projection for a few tokens, with the norm before it and what follows it, in one launch."""
+
+import torch
+from torch import Tensor
+
+from ..launch import Launch, Launcher, Plan
+from ..schedule import Gpu
+from . import reference
+from .call import FP8, Call, check, check_addresses
+from .kernel import gdn_decode_linear_kernel
+from .schedules import PROJECTIONS, TOKENS, Schedule
+from .tiles import Tile
+
+_FEWEST_LANES = 8
+_FP8_DEPTH = 64  # what 4 threads load at once, so that a strand's product has one scale
+# Steps. In a loop ptxas issues the loads late, but each unrolled step takes 0.1 s to compile.
+_MOST_UNROLLED = 36
+
+
+def _is_aligned(tensor: Tensor | None) -> bool:
+    return tensor is None or not (
+        tensor.data_ptr() % 16 or tensor.stride(0) % 16 * (tensor.ndim > 1)
+    )
+
+
+def _tile(schedule: Schedule, tokens: int, weight: Tensor, is_aligned: bool) -> Tile:
+    fold = max(_FEWEST_LANES // tokens, schedule.least_fold)
+    depth = _FP8_DEPTH if weight.dtype == FP8 else schedule.depth
+    columns = schedule.warps * depth * fold
+    steps = -(-weight.shape[1] // columns)
+    # Unaligned numbers are loaded one by one, into a register each.
+    ahead = min(schedule.ahead, steps) if is_aligned else 1
+    looped = steps // ahead * ahead if steps > (_MOST_UNROLLED if is_aligned else 1) else 0
+    shape = schedule.rows, tokens * fold, fold, schedule.warps, depth, 16 // weight.itemsize
+    return Tile(*shape, columns, ahead, looped)
+
+
+def _when_to_divide(call: Call) -> str:
+    """After the product is faster. But x * (1 + norm_weight) must then fit x's dtype."""
+    if call.norm_weight is None:
+        return ""
+    return "after" if call.x.dtype == call.norm_weight.dtype == torch.bfloat16 else "before"
+
+
+def _plan(gpu: Gpu, call: Call) -> Plan:
+    check(call, gpu)
+    (T, K), N, weight, side = call.x.shape, call.out.shape[1], call.weight, call.side_weight
+    is_aligned = all(map(_is_aligned, (call.x, call.x_addend, weight, call.norm_weight, side)))
+    ladder = PROJECTIONS.for_matrix(len(weight), K, weight.dtype, gpu)
+    scale_strides = (0, 0) if call.weight_scale is None else call.weight_scale.stride()
+
+    def stride(tensor: Tensor | None) -> int:
+        return 0 if tensor is None else tensor.stride(0)
+
+    def launch(tokens: int) -> Launch:
+        schedule = ladder.at(tokens)
+        tile, side_tile = _tile(schedule, tokens, weight, is_aligned), None
+        if side is not None:
+            # As many bytes in a step as the main weight has, so that it needs no more registers
+            narrow = schedule._replace(depth=32) if weight.dtype == FP8 else schedule
+            side_tile = _tile(narrow, tokens, side, is_aligned)
+        overlap = "load" if call.prefetch_weights else "prefetch"
+        arguments = dict(
+            T=T,
+            N=N,
+            side_rows=(side_rows := 0 if side is None else len(side)),
+            x_stride=stride(call.x),
+            x_addend_stride=stride(call.x_addend),
+            residual_stride=stride(call.residual),
+            residual_addend_stride=stride(call.residual_addend),
+            out_stride=stride(call.out),
+            side_stride=stride(call.side_out),
+            K=K,
+            STRIDES=(stride(weight), *scale_strides),
+            SIDE_STRIDES=(stride(side),),
+            NORM=_when_to_divide(call),
+            IS_GATED=bool(call.activation),
+            TILE=tile,
+            SIDE_TILE=side_tile,
+            OVERLAP=overlap if schedule.dependent_launch else "",
+        )
+        rows = tile.rows // tile.fold
+        programs = -(-len(weight) // rows) - (-side_rows // rows)
+        return Launch(schedule, programs if T else 0, arguments)
+
+    chosen = launch(next(tokens for tokens in TOKENS if tokens >= T))
+    return Plan(chosen, list(map(launch, TOKENS)), compiles_slowly=True)
+
+
+def _on_cpu(call: Call) -> None:
+    reference.fused_linear(**call._asdict())
+
+
+launcher = Launcher(
+    "fused_linear", gdn_decode_linear_kernel, Call, _plan, _on_cpu, written=("out", "side_out")
+)
+
+
+def fused_linear(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    weight_scale: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    x_addend: Tensor | None = None,
+    residual_addend: Tensor | None = None,
+    side_weight: Tensor | None = None,
+    side_out: Tensor | None = None,
+    prefetch_weights: bool = False,
+) -> Tensor:
+    """activation(norm(x) @ weight.T) + residual, for up to 16 tokens.
+
+    The normed x is rounded to x's dtype, also beside FP8 weights. The order of summation depends
+    on the number of tokens. The last axis of each tensor must be dense, apart from the scales'.
+
+    Args:
+        x: [T, K], bf16 or fp16.
+        weight: [N, K], of x's dtype or e4m3. It is read where it lies.
+        weight_scale: fp32 [ceil(N / 128), K / 128], for e4m3.
+        norm_weight: [K]. Turns on Qwen3.5's RMSNorm, which multiplies by 1 + norm_weight.
+        activation: "silu_mul" takes the weight's first half for the gate and its second for the
+            up projection. The output then has N / 2 columns.
+        residual: like the output. It may be `out` itself.
+        out: [T, N], which must not overlap x. None allocates one of x's dtype.
+        workspace: never touched, as the kernel needs no scratch memory.
+        x_addend: like x, and added to it first. With `residual_addend`, this serves a model that
+            hands on its residual stream as two terms.
+        residual_addend: like `residual`.
+        side_weight: [M, K] of x's dtype: a second, small projection of the normed x.
+        side_out: [T, M], for that.
+        prefetch_weights: promises that the previous kernel writes neither the weights nor their
+            scales. They are then loaded while it still runs, and not only fetched to the L2 cache.
+
+    Returns:
+        `out`.
+
+    Raises:
+        ValueError: for a shape, dtype, stride or device that is not supported.
+    """
+    if out is None:  # shapes that make no sense pass here, so that the checks can name the fault
+        N = weight.shape[0] // (2 if activation else 1) if weight.ndim else 0
+        out = x.new_empty(*x.shape[:1], N)
+    inputs = x, x_addend, weight, weight_scale, norm_weight, residual, residual_addend
+    is_eager = not torch.compiler.is_compiling()
+    options = float(norm_eps), activation, is_eager and bool(prefetch_weights)
+    call = Call(*inputs, out, side_weight, side_out, *options)
+    if is_eager:
+        check_addresses(call)
+    launcher(call)
+    return out
