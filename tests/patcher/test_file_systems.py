@@ -79,7 +79,7 @@ def test_a_damaged_host_file_keeps_its_backup(env, damage):
     stock = env.snapshot()
     env.cli("apply")
     env.layer.write_bytes(DAMAGE[damage](env.layer.read_bytes()))
-    before, backup = env.snapshot(), next(env.private.glob("backups/*qwen*"))
+    before, backup = env.snapshot(), next(env.private.glob("backups/*qwen_gdn*"))
     for command, exit_code in (("revert", 1), ("apply", 1), ("status", 4)):
         said = env.cli(command, expect=exit_code)
         assert f"{env.layer} is damaged" in said and str(backup) in said

@@ -18,7 +18,7 @@ from support.envs import ROOT, edit, our_path, parsing_once
 pytestmark = pytest.mark.download
 
 TIERS = {tier: {f.name for f in FEATURES if f.tier is tier} - {"half reads"} for tier in Tier}
-ON_SLOTS = TIERS[Tier.CHECKED] - {"paged attention", "experts", "fused norm"}
+ON_SLOTS = TIERS[Tier.CHECKED] - {"paged attention", "experts", "projections", "fused norm"}
 LAST_PARAMETER = '        core_attn_out: torch.Tensor,\n    ):\n        """Core conv1d'
 
 

@@ -60,7 +60,7 @@ def _load_inputs(
 def _rows_of(pointers: tl.tuple, strides: tl.tuple, tokens: tl.tensor) -> tl.tuple:
     found: tl.tuple = ()
     for i in tl.static_range(len(pointers)):
-        found += (pointers[i] + tokens * strides[i],)
+        found += (pointers[i] + tokens.to(tl.int64) * strides[i],)
     return found
 
 
@@ -164,9 +164,9 @@ def _project(
     output += first
     live = (token < T) & (output < N)
     residual = 0.0
+    residuals = _rows_of(residuals, residual_strides, token)
     for i in tl.static_range(len(residuals)):
-        at = residuals[i] + token * residual_strides[i] + output
-        residual += tl.load(at, live).to(tl.float32)
+        residual += tl.load(residuals[i] + output, live).to(tl.float32)
     factors = 1.0
     if NORM == "before":
         each = tl.rsqrt(
@@ -200,7 +200,7 @@ def _project(
     if IS_GATED:
         gate, up = tl.split(tl.permute(tl.reshape(out, (out.shape[0], 2, OUTPUTS)), (0, 2, 1)))
         out = gate * tl.sigmoid(gate) * up
-    tl.store(out_ptr + token * out_stride + output, out + residual, live)
+    tl.store(out_ptr + token.to(tl.int64) * out_stride + output, out + residual, live)
 
 
 @triton.jit
