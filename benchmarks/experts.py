@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("--llm", type=json.loads, default={}, help="more LLM() arguments, as JSON")
     job = vars(parser.parse_args()) | {"steps": 0}
     with lending.with_us(locate.this_process(VLLM), os.environ) as environ:
+        environ = environ | {settings.PROJECTIONS: "0"}  # they would absorb those norms
         environs = {"off": environ | {settings.MOE: "0"}, "on": environ}
         print(json.dumps({name: profiles(job, environs[name]) for name in environs}))
 

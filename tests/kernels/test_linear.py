@@ -1,6 +1,7 @@
 """The fused projection. test_contracts.py has what it shares with the other operations."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -147,6 +148,16 @@ def test_bad_calls_are_refused_by_name(change, said):
     x = arguments(number=OUTWARD)
     with pytest.raises(ValueError, match=said):
         fused_linear(**x | change(x))
+
+
+@pytest.mark.gpu
+def test_triton_still_compiles_after_a_failure_in_its_threads():
+    assert_right(arguments(number=DOWN))
+    x = arguments(replace(SMALL, inner=144), DOWN)
+    broken = mock.patch.object(linear.launcher.kernel, "compile", side_effect=OSError("no ptxas"))
+    with broken, pytest.raises(OSError, match="no ptxas"):
+        fused_linear(**x)
+    assert_right(x)
 
 
 @pytest.mark.gpu

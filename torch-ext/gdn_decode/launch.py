@@ -222,7 +222,9 @@ class Launcher(Generic[CallT]):
             return self.compile(launch, call)[(launch.programs, 1, 1)], taken, fixed
 
         if plan.compiles_slowly:
-            with ThreadPoolExecutor(len(plan.every)) as pool, triton.AsyncCompileMode(pool):
+            # An error comes again below. Raised here, it would leave Triton in this mode for good.
+            pool = ThreadPoolExecutor(len(plan.every))
+            with pool, triton.AsyncCompileMode(pool, ignore_errors=True):
                 for launch in plan.every:
                     self._start_compiling(launch, call)
         choices = list(map(load, plan.every))

@@ -60,7 +60,7 @@ class Linear(Operation[Layer]):
             Layer(1024, 2048, 512, 1280, dtype=torch.float16, fp8=True),
         ),
         small=(Layer(128, 40, 16, 24, gates=4),),
-        real=(Layer(1024, 8192, 2048, 3584, gates=32), Layer(2048, inner=0, fp8=True)),
+        real=(Layer(1024, inner=0, fp8=True), Layer(1024, 8192, 2048, 3584, gates=32)),
         odd=Layer(528, 150, 72, 37, dtype=torch.float16, gates=6),
     )
     rows = Rows(_BY_TOKEN)
