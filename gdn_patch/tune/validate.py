@@ -42,7 +42,7 @@ def family_of(
     if not (many.passed and few.passed):
         raise DroppedError(WRONG)
     if not operation.is_batch_invariant:
-        return schedule.family
+        return schedule.family, None
     if (digest := _digest(many)) != _digest(few):
         raise DroppedError("broke batch invariance")
     return schedule.family, digest
