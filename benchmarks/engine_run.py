@@ -16,7 +16,6 @@ import torch
 
 PROMPT_TOKENS = 128
 GDN_KERNEL = re.compile(r"gdn|gat(ed|ing)_delta|conv1d_update|replayssm")
-NORM_KERNEL = re.compile(r"(?i)add_?rms_?norm")  # Qwen3.5 has one before and one after each MLP
 
 
 class Profiler:
@@ -39,29 +38,27 @@ class Profiler:
         return typical_graph(events) | {"ran": sorted(filter(GDN_KERNEL.search, kernels))}
 
 
-def mlp_microseconds(kernels: list[dict[str, Any]]) -> float | None:
-    """A step's mean, with the norm that follows. Launches overlap, so only ends are telling."""
-    ends = sorted(k["ts"] + k["dur"] for k in kernels if NORM_KERNEL.search(k["name"]))[::-1]
-    spans = [after - before for after, before in zip(ends[::2], ends[1::2], strict=False)]
-    return statistics.mean(spans) if spans else None
-
-
 def typical_graph(events: list[dict[str, Any]]) -> dict[str, Any]:
     """The mean of 16 decode steps in a row, which with deferred writes is one cycle.
 
     They are the middle ones, when all rows are decoding. Steps with a prefill have no such graph.
+    `step_us` adds the kernels between the graphs, such as the head, but no wait for the CPU.
     """
     replays: dict[int, list[dict[str, Any]]] = {
         event["args"]["correlation"]: []
         for event in events
         if "GraphLaunch" in event.get("name", "")
     }
-    for event in events:
-        if event.get("cat") == "kernel" and event["args"]["correlation"] in replays:
+    ran = [event for event in events if event.get("cat") == "kernel"]
+    for event in ran:
+        if event["args"]["correlation"] in replays:
             replays[event["args"]["correlation"]].append(event)
 
-    def span(kernels: list[dict[str, Any]]) -> float:
-        return max(k["ts"] + k["dur"] for k in kernels) - min(k["ts"] for k in kernels)
+    def start(kernels: list[dict[str, Any]]) -> float:
+        return min(k["ts"] for k in kernels)
+
+    def end(kernels: list[dict[str, Any]]) -> float:
+        return max(k["ts"] + k["dur"] for k in kernels)
 
     decode = re.compile(r"gdn_decode|gat(ed|ing)_delta")
     steps = [ks for ks in replays.values() if any(decode.search(k["name"]) for k in ks)]
@@ -72,9 +69,12 @@ def typical_graph(events: list[dict[str, Any]]) -> dict[str, Any]:
     for kernel in itertools.chain(*cycle):
         if GDN_KERNEL.search(kernel["name"]):
             durations[kernel["name"]].append(kernel["dur"])
-    mlps = list(filter(None, map(mlp_microseconds, cycle)))
-    return ({"mlp_us": round(statistics.mean(mlps), 1)} if mlps else {}) | {
-        "graph_us": round(statistics.mean(map(span, cycle))),
+    graph = statistics.mean(end(kernels) - start(kernels) for kernels in cycle)
+    gaps = [(end(before), start(after)) for before, after in itertools.pairwise(cycle)]
+    between = [sum(k["dur"] for k in ran if begin <= k["ts"] < stop) for begin, stop in gaps]
+    return {
+        "graph_us": round(graph),
+        "step_us": round(graph + statistics.mean(between or [0])),
         "gdn_kernels": {name: round(statistics.mean(us), 1) for name, us in durations.items()},
     }
 

@@ -17,14 +17,12 @@ from gdn_patch.compare.setups import Setup
 from gdn_patch.hosts.vllm import VLLM
 from gdn_patch.install import lending, locate
 
-SWITCHES = [name.removesuffix("=0|1") for name in settings.EFFECTS if name.endswith("=0|1")]
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("variable", choices=SWITCHES)
+    parser.add_argument("variable", choices=settings.SWITCHES)
     parser.add_argument("model")
     parser.add_argument("--users", default="1,32,128")
     parser.add_argument("--prompt-tokens")

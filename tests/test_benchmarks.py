@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import transformers
 
-from benchmarks import engine, engine_run, experts, generate, headline, plot
+from benchmarks import engine, engine_run, generate, headline, plot, step_time
 from gdn_patch.compare.load import Figures
 from gdn_patch.compare.server import Server
 from support.envs import ROOT
@@ -68,38 +68,24 @@ def test_graph_time_is_the_mean_of_a_cycle_from_the_middle(kernel):
         events += [
             call | {"name": "cudaGraphLaunch"},
             call | {"name": kernel, "cat": "kernel", "dur": took},
+            {"name": "head", "cat": "kernel", "args": {"correlation": -1}}
+            | {"ts": 1000 * step + 950, "dur": 7},
         ]
     found = engine_run.typical_graph(events)
-    assert found == {"graph_us": 20, "gdn_kernels": {kernel: 20}}
+    assert found == {"graph_us": 20, "step_us": 27, "gdn_kernels": {kernel: 20}}
 
 
-def test_an_mlps_time_runs_from_the_end_of_one_norm_to_that_of_the_next():
-    def kernel(name, start, end):
-        return {"name": name, "ts": start, "dur": end - start}
-
-    kernels = []
-    for at, mlp in ((0, 20), (100, 40)):
-        kernels += [
-            kernel("gdn_decode_step_kernel", at, at + 8),
-            kernel("fused_add_rms_norm_kernel", at + 5, at + 10),
-            kernel("experts", at + 7, at + 8 + mlp),
-            kernel("fused_add_rms_norm_kernel", at + 12, at + 10 + mlp),
-        ]
-    assert engine_run.mlp_microseconds(kernels) == 30
-    assert engine_run.mlp_microseconds(kernels[:3]) is None
-
-
-def test_the_experts_are_timed_off_and_on_in_a_patched_engine(tmp_path, monkeypatch, capfd):
+def test_a_step_is_timed_off_and_on_in_a_patched_engine(tmp_path, monkeypatch, capfd):
     (tmp_path / "engine_run.py").write_text(
         "import json, os, sys\n"
         "seen = [os.environ.get(f'GDN_DECODE_{name}') for name in ('DISABLE', 'MOE')]\n"
         "json.dump([*seen, json.loads(sys.argv[1])['batches']], open(sys.argv[2], 'w'))\n"
     )
-    monkeypatch.setattr(experts, "HERE", tmp_path)
-    monkeypatch.setattr(experts.locate, "this_process", lambda host: None)
-    monkeypatch.setattr(experts.lending, "with_us", lambda *_: contextlib.nullcontext({}))
-    monkeypatch.setattr(sys, "argv", ["experts.py", "qwen", "--batches", "1", "4"])
-    experts.main()
+    monkeypatch.setattr(step_time, "HERE", tmp_path)
+    monkeypatch.setattr(step_time.locate, "this_process", lambda host: None)
+    monkeypatch.setattr(step_time.lending, "with_us", lambda *_: contextlib.nullcontext({}))
+    monkeypatch.setattr(sys, "argv", ["", "GDN_DECODE_MOE", "qwen", "--batches", "1", "4"])
+    step_time.main()
     found = json.loads(capfd.readouterr().out)
     assert found == {"off": ["0", "0", [1, 4]], "on": ["0", None, [1, 4]]}
 

@@ -1,8 +1,8 @@
-"""The GPU time of a model's expert layers in a real engine, with our experts off and on.
+"""The GPU time of a decode step in a real engine, with one feature's variable at 0 and as it is.
 
-    pip install -e . && python benchmarks/experts.py MODEL --batches 1 4 16 > out.json
+    pip install -e . && python benchmarks/step_time.py VARIABLE MODEL --batches 1 4 16 > out.json
 
-It needs a current vLLM and Qwen3.5, whose norm kernels mark where a layer begins and ends.
+The step includes the head and the sampling. It needs a current vLLM.
 """
 
 import argparse
@@ -36,13 +36,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("variable", choices=settings.SWITCHES)
     parser.add_argument("model")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
     parser.add_argument("--llm", type=json.loads, default={}, help="more LLM() arguments, as JSON")
     job = vars(parser.parse_args()) | {"steps": 0}
     with lending.with_us(locate.this_process(VLLM), os.environ) as environ:
-        environ = environ | {settings.PROJECTIONS: "0"}  # they would absorb those norms
-        environs = {"off": environ | {settings.MOE: "0"}, "on": environ}
+        environs = {"off": environ | {job["variable"]: "0"}, "on": environ}
         print(json.dumps({name: profiles(job, environs[name]) for name in environs}))
 
 
