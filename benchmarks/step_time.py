@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--llm", type=json.loads, default={}, help="more LLM() arguments, as JSON")
     job = vars(parser.parse_args()) | {"steps": 0}
     with lending.with_us(locate.this_process(VLLM), os.environ) as environ:
-        environs = {"off": environ | {job["variable"]: "0"}, "on": environ}
+        environs = {"off": environ | {str(job["variable"]): "0"}, "on": environ}
         print(json.dumps({name: profiles(job, environs[name]) for name in environs}))
 
 

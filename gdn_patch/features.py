@@ -179,7 +179,7 @@ PROJECTIONS = Feature(
     "projections",
     "faster steps for a few users",
     Tier.CHECKED,
-    {"model": "vllm.projections:install"},
+    {"model": "vllm.projections:install", "next model": "vllm.next_projections:install"},
     "vllm.projections:decide",
     "vllm.projections:needs",
     switch=settings.PROJECTIONS,

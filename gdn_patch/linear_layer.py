@@ -61,8 +61,8 @@ def shape_of(model: Mapping[str, Any], ranks: int) -> "kernels.linear.schedules.
     sizes, is_fp8 = model["sizes"], model["weights"] == "block FP8"
     inner = 0 if sizes.get(names.EXPERT_SIZES[0]) else sizes.get(names.MLP_SIZE)
     given = [*map(sizes.get, names.GDN_SIZES), inner]
-    if model["model_type"] not in names.UNCOMPILED_MODELS or {*map(type, given)} != {int}:
-        return "they are for Qwen3.5, as vLLM compiles the other models"
+    if model["model_type"] not in names.SERVED_MODELS or {*map(type, given)} != {int}:
+        return "they are for Qwen3.5 and Qwen3-Next"
     if model["weights"] == "otherwise quantised" or model["dtype"] == "float32":
         return "they read only 16-bit weights, and FP8 with block scales"
     H, HV, K, V, C = (sizes[name] for name in names.GDN_SIZES)

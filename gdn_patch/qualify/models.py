@@ -46,7 +46,7 @@ def draw_weights(built: Any, embeddings: float = 0.5) -> Any:
     return built
 
 
-def _mtp_head(stack: Any) -> dict[str, torch.Tensor]:
+def mtp_head(stack: Any) -> dict[str, torch.Tensor]:
     """It goes by the last token alone."""
     layer, norm = stack.layers[-1].state_dict(), stack.norm.weight
     head = {f"layers.0.{name}": torch.zeros_like(weight) for name, weight in layer.items()}
@@ -64,7 +64,7 @@ def _text_config(sizes: Mapping[str, Any]) -> Any:
 def _save(folder: Path, kind: Any, config: Any, embeddings: float, dtype: torch.dtype) -> None:
     torch.manual_seed(0)
     built = draw_weights(kind(config), embeddings).to(dtype)
-    head = _mtp_head(getattr(built.model, "language_model", built.model))
+    head = mtp_head(getattr(built.model, "language_model", built.model))
     built.save_pretrained(folder, state_dict=built.state_dict() | head)
 
 

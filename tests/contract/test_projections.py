@@ -33,7 +33,7 @@ def test_decode_steps_are_ours_until_a_layer_computes_something_else(log):
     engine = Engine(enforce_eager=True, async_scheduling=False)
     assert re.search("projections +on +they take steps of up to 16 tokens", log())
     assert launches(engine) == 2 * 3 * 4  # steps after the prompt, layers, and launches
-    first, second, attention = projections._SITES
+    first, second, attention = projections.SITES
     seen = []
     first.mlp.act_fn.register_forward_hook(lambda *_: seen.append(True))
     assert launches(engine, 2) == 2 * 4 and len(seen) == 2
@@ -94,3 +94,23 @@ def test_two_ranks_sum_their_shares(tmp_path):
     for rank in ranks:
         rank.start()
     assert [rank.join(120) or rank.exitcode for rank in ranks] == [0, 0]
+
+
+@pytest.mark.skipif(tiny.RELEASE != "0.36", reason="one release shows it")
+def test_qwen3_next_and_its_drafter_leave_the_compiler_in_small_graphs(log, tmp_path):
+    torch.cuda.is_available = bool  # or the compiler would ask the driver
+    sizes = tiny.SIZES | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    model = scoring.make_model(str(tmp_path), True, 0.7, torch.float16, **sizes)
+    compiled = tiny.OPTIONS["compilation_config"] | {"mode": 2, "backend": "eager"}
+    engine = Engine(model, compilation_config=compiled, async_scheduling=False, **tiny.mtp(1))
+    assert re.search("projections +on +they take steps of up to 16 tokens", log())
+    assert launches(engine, 6) == 3 * 4 * 2  # steps, layers with the drafter's, and launches
+    assert max(engine.tokens_at_once[2:]) and "WARNING" not in log()
+
+    next(iter(projections.SITES)).post_attention_layernorm.register_forward_hook(lambda *_: None)
+    assert launches(engine, 2) == 2  # the drafter's alone
+    assert engine.worst_error() < RIGHT
+
+    assert not isinstance(projections._shape(engine.config), str)
+    del os.environ["GDN_DECODE_PROJECTIONS"]
+    assert "not been timed" in projections._shape(engine.config)

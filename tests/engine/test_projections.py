@@ -1,4 +1,4 @@
-"""Our projections in an engine with a dense model, beside stock."""
+"""Our projections in an engine with a dense Qwen3.5 and a compiled Qwen3-Next, beside stock."""
 
 import re
 
@@ -14,17 +14,18 @@ SCENARIOS = ["small_and_large_batches", "arrivals"]
 STOCK = {"GDN_DECODE_DISABLE": "1"}
 ASKED = {"GDN_DECODE_PROJECTIONS": "1", "GDN_DECODE_STRICT": "1"}
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
-ENGINES = ["bf16", "fp8", "bf16 with drafts", "fp8 with drafts"]
+ENGINES = ["bf16", "fp8", "bf16 with drafts", "fp8 with drafts", "next", "next with drafts"]
 
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     drawn = make_model(tmp_path_factory.mktemp("drawn"), embeddings=0.7)
     bf16, fp8 = fp8_checkpoint.from_dense(drawn, tmp_path_factory.mktemp("models"))
-    jobs = {}
+    mixture = make_model(tmp_path_factory.mktemp("next"), qwen3_next=True, embeddings=0.7)
+    models, jobs = {"bf16": (bf16, bf16), "fp8": (fp8, bf16), "next": (mixture, mixture)}, {}
     for name in ENGINES:
-        model, options = fp8 if "fp8" in name else bf16, MTP if "drafts" in name else {}
-        jobs[name] = engines.Job(model, options, ASKED, SCENARIOS, unquantised=bf16)
+        (model, exact), options = models[name.split()[0]], MTP if "drafts" in name else {}
+        jobs[name] = engines.Job(model, options, ASKED, SCENARIOS, unquantised=exact)
         jobs[f"stock {name}"] = jobs[name]._replace(variables=STOCK)
     jobs["bf16"] = jobs["bf16"]._replace(scenarios=[*SCENARIOS, "reloaded_weights"])
     return engines.Reports(jobs, tmp_path_factory.mktemp("engines"))

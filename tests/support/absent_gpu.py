@@ -73,7 +73,7 @@ def _mend_torch():
     torch.cuda.is_current_stream_capturing = lambda: Graph.is_capturing
     torch.cuda.mem_get_info = torch.accelerator.get_memory_info = lambda *_: (MEMORY, MEMORY)
     for module in (torch.cuda, torch.accelerator):
-        module.current_stream = module.stream = Idle
+        module.current_stream, module.stream = lambda *_, **__: Idle(), Idle
         module.device_count, module.memory_stats = lambda: 8, lambda *_: {}
         module.memory_reserved = module.memory_allocated = module.current_device = lambda *_: 0
         for name in ("set_stream", "synchronize", "set_device_index", "reset_peak_memory_stats"):

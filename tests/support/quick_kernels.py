@@ -60,6 +60,15 @@ def compute_token_logprobs(logits, token_ids):
     return logits.float().log_softmax(-1).gather(1, token_ids.long())
 
 
+def all_experts(block, x):
+    """Our test models choose every expert. vLLM's routing is a CUDA kernel."""
+    routed = block.experts.routed_experts
+    gate, up = (x @ routed.w13_weight.mT).chunk(2, -1)
+    each = (torch.nn.functional.silu(gate) * up) @ routed.w2_weight.mT
+    shares = (x @ block.gate.weight.T).softmax(-1)
+    return (shares.T[..., None] * each).sum(0) + block.shared_expert(x)
+
+
 HOMES = {
     gemma_add_rms_norm: "models.qwen3_5.nvidia.ops.fused_norm_quant",
     fused_gdn_gated_rms_norm: "models.qwen3_5.common.fused_gdn_gated_norm",
@@ -83,7 +92,8 @@ def install():
     for quick, home in HOMES.items():
         slow = getattr(importlib.import_module(f"vllm.{home}"), quick.__name__)
         patching._rebind(slow, as_vllms(quick.__name__, quick))
-    attention = importlib.import_module("vllm.model_executor.models.qwen3_next").Qwen3NextAttention
+    model = importlib.import_module("vllm.model_executor.models.qwen3_next")
+    attention, model.Qwen3NextSparseMoeBlock.forward = model.Qwen3NextAttention, all_experts
     attention.use_fused_qk_norm_rope_gate = property(lambda _: False, lambda *_: None)
     gdn = importlib.import_module("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn")
     gdn.QwenGatedDeltaNetAttention._warmup_prefill_kernels = lambda *_: None

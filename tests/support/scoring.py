@@ -19,7 +19,8 @@ def make_model(folder, qwen3_next=False, embeddings=0.5, dtype=torch.bfloat16, *
     built = models.draw_weights(
         Qwen3NextForCausalLM(Qwen3NextConfig(**sizes, **experts)), embeddings
     )
-    built.to(dtype).save_pretrained(folder)
+    weights = built.to(dtype).state_dict() | models.mtp_head(built.model)
+    built.save_pretrained(folder, state_dict=weights)
     return folder
 
 

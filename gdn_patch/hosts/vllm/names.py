@@ -59,6 +59,8 @@ ARGUMENTS = ("EngineArgs", "AsyncEngineArgs")
 SHARED_EXPERTS = ("Qwen2MoeMLP", "Qwen3MoeMLP")
 CACHE_MANAGERS = ("FullAttentionManager", "MambaManager")
 DECODER_LAYER, RMS_NORM = "Qwen3_5DecoderLayer", "Qwen3_5RMSNorm"
+NEXT_LAYER, NEXT_NORM = "Qwen3NextDecoderLayer", "GemmaRMSNorm"
+NEXT_MODELS = {"next model": "Qwen3NextModel", "next drafter": "Qwen3NextMTP"}  # by our roles
 WORKER = "vllm.v1.worker.gpu_worker.Worker"
 
 # Fields of a step's metadata
@@ -84,8 +86,7 @@ DECODE_GRAPH_SETTINGS = (
 
 # In a model's config
 QWEN3_NEXT_TYPE = "qwen3_next"
-UNCOMPILED_MODELS = ("qwen3_5_text", "qwen3_5_moe_text")
-SERVED_MODELS = (*UNCOMPILED_MODELS, QWEN3_NEXT_TYPE)
+SERVED_MODELS = ("qwen3_5_text", "qwen3_5_moe_text", QWEN3_NEXT_TYPE)
 EXPERT_SIZES = (
     *("num_experts", "num_experts_per_tok", "hidden_size"),
     *("moe_intermediate_size", "shared_expert_intermediate_size"),

@@ -53,7 +53,7 @@ def linears_of(mixer: Any) -> tuple[Any, Any, Any]:
     return mixer.qkv_proj, None, mixer.o_proj
 
 
-def _require_untouched(module: Any, *methods: str) -> None:
+def require_untouched(module: Any, *methods: str) -> None:
     everywhere: Any = torch.nn.modules.module
     hooks = everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks
     if any((*hooks, module._forward_hooks, module._forward_pre_hooks)):
@@ -67,16 +67,16 @@ def _require_untouched(module: Any, *methods: str) -> None:
 def read(layer: Any, fp8_kernels: tuple[str, ...]) -> Parts:
     def matrix(linear: Any) -> Matrix:
         found = linear_layer.read(linear, fp8_kernels)
-        _require_untouched(linear)
+        require_untouched(linear)
         return found
 
-    require_class(layer, names.DECODER_LAYER)
+    require_class(layer, names.DECODER_LAYER, names.NEXT_LAYER)
     require_off(layer, ("layer_scale", "use_attn_reduce_scatter_for_moe"))
     for norm in (layer.input_layernorm, layer.post_attention_layernorm):
-        require_class(norm, names.RMS_NORM)
-        _require_untouched(norm, "forward_fused")
+        require_class(norm, names.RMS_NORM, names.NEXT_NORM)
+        require_untouched(norm, "forward_fused")
     require_class(mixer := layer.linear_attn if hasattr(layer, "linear_attn") else layer.self_attn)
-    _require_untouched(mixer, "forward_cuda")
+    require_untouched(mixer, "forward_cuda")
     inward, small, outward = linears_of(mixer)
     gates, gates_scale = matrix(small).values() if small else (None, None)
     if gates_scale is not None:
@@ -86,8 +86,8 @@ def read(layer: Any, fp8_kernels: tuple[str, ...]) -> Parts:
         require_class(layer.mlp, *names.SHARED_EXPERTS)
         require_class(layer.mlp.act_fn, "SiluAndMul")
         require_off(layer.mlp, ("expert_gate",))
-        _require_untouched(layer.mlp)
-        _require_untouched(layer.mlp.act_fn, "forward_cuda")
+        require_untouched(layer.mlp)
+        require_untouched(layer.mlp.act_fn, "forward_cuda")
         mlp = matrix(layer.mlp.gate_up_proj), matrix(layer.mlp.down_proj)
     matrices = matrix(inward), gates, matrix(outward), mlp
     ranks = outward.tp_size > 1, outward.tp_size > 1 and outward.reduce_results
@@ -120,7 +120,8 @@ def between_projections(
         overlay = Overlay(mixer, qkv_proj=giving(projected), o_proj=keep, **replaced)
         return type(mixer).forward(overlay, positions=positions, hidden_states=given).kept
     linears = {"in_proj_qkvz": giving(projected), "in_proj_ba": giving(gates), "out_proj": keep}
-    return type(mixer).forward_cuda(Overlay(mixer, _ba_stream=None, **linears), given).kept
+    overlay = Overlay(mixer, _ba_stream=None, **linears, **replaced)
+    return type(mixer).forward_cuda(overlay, given).kept
 
 
 def _project(matrix: Matrix, x: Tensor, **fused: Any) -> Tensor:

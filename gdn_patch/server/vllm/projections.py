@@ -38,8 +38,11 @@ class _Site:
     wins: Ranges[bool] = field(default_factory=lambda: always(False))
     why_not: str = "vLLM runs these layers another way"  # where there is no rival
 
+    def leave(self, why: Exception) -> None:
+        self.rival, self.wins, self.why_not = "", always(False), str(why)
 
-_SITES: "weakref.WeakKeyDictionary[Any, _Site]" = weakref.WeakKeyDictionary()  # by layer
+
+SITES: "weakref.WeakKeyDictionary[Any, _Site]" = weakref.WeakKeyDictionary()  # by layer
 
 
 def _unserved_setting(config: Any) -> str | None:
@@ -57,6 +60,16 @@ def _unserved_setting(config: Any) -> str | None:
         f"you chose a linear backend. {overriding}": is_chosen and unasked,
         f"they are timed only in CUDA graphs. {overriding}": has_no_graphs and unasked,
     }
+    if host.model_type(config) == names.QWEN3_NEXT_TYPE:
+        compilation = config.compilation_config
+        given |= {
+            "in Qwen3-Next they need reviewed code": checks.is_needed(PROJECTIONS),
+            "in Qwen3-Next they need a single rank, on NVIDIA": is_split or torch.version.hip,
+            "in a compiled model they need full CUDA graphs": (
+                compilation.mode and not compilation.cudagraph_mode.has_full_cudagraphs()
+            ),
+            f"they have not been timed in Qwen3-Next. {overriding}": unasked,
+        }
     return next((why for why, holds in given.items() if holds), None)
 
 
@@ -71,7 +84,7 @@ def _shape(config: Any) -> "kernels.linear.schedules.Shape | str":
     )
 
 
-def _read(layer: Any) -> Parts:
+def read(layer: Any) -> Parts:
     """A comparison with stock shows how FP8 weights lie, so then their kernel may have any name."""
     fp8_kernels = () if checks.is_needed(PROJECTIONS) else host.release().fp8_linears
     return decoder_layer.read(layer, fp8_kernels)
@@ -81,7 +94,7 @@ def _decide(site: _Site, layer: Any, like: Tensor) -> None:
     shape = _shape(site.config) if runs_triton(like.device) else "they need a GPU"
     if isinstance(shape, str):
         raise UnreadableError(shape)
-    parts = _read(layer)
+    parts = read(layer)
     wins = policy.wins_at(shape, parts.rival, kernels.launch.gpu_of(like.device))
     if True in wins.values:
         try:
@@ -91,11 +104,11 @@ def _decide(site: _Site, layer: Any, like: Tensor) -> None:
     site.rival, site.wins = parts.rival, wins
 
 
-def _parts_if_ours(stock: Function, layer: Any, hidden: Tensor, positions: Tensor) -> Parts | None:
-    site, is_captured = _SITES[layer], in_capture(hidden)
+def parts_if_ours(stock: Function, layer: Any, hidden: Tensor, positions: Tensor) -> Parts | None:
+    site, is_captured = SITES[layer], in_capture(hidden)
 
     def compare() -> None:
-        projections_check.compare(stock, layer, _read(layer), hidden, positions, site.wins)
+        projections_check.compare(stock, layer, read(layer), hidden, positions, site.wins)
 
     try:
         if not (site.is_decided or is_captured):
@@ -105,31 +118,31 @@ def _parts_if_ours(stock: Function, layer: Any, hidden: Tensor, positions: Tenso
             return None
         if not (len(hidden) and site.wins.at(len(hidden)) and (is_captured or policy.is_asked())):
             return None
-        return None if plugins.changed(PROJECTIONS, {"forward": stock}) else _read(layer)
+        return None if plugins.changed(PROJECTIONS, {"forward": stock}) else read(layer)
     except UnreadableError as why:
-        site.rival, site.wins, site.why_not = "", always(False), str(why)
+        site.leave(why)
         return None
 
 
 def _forward(stock: Function, layer: Any, *others: Any, **named: Any) -> Any:
     is_plain = named.keys() == _ARGUMENTS and not (others or torch.compiler.is_compiling())
-    if is_plain and layer in _SITES:
+    if is_plain and layer in SITES:
         hidden, positions = named["hidden_states"], named["positions"]
-        if parts := attempt(PROJECTIONS, _parts_if_ours, stock, layer, hidden, positions):
+        if parts := attempt(PROJECTIONS, parts_if_ours, stock, layer, hidden, positions):
             # Stock cannot start again once the mixer has moved the state on. So all was tried.
             mix = functools.partial(decoder_layer.between_projections, parts.mixer, positions)
             return decoder_layer.run(layer, parts, mix, hidden, named["residual"])
     return stock(layer, *others, **named)
 
 
-def _construct(stock: Function, layer: Any, *arguments: Any, **named: Any) -> None:
+def construct(stock: Function, layer: Any, *arguments: Any, **named: Any) -> None:
     stock(layer, *arguments, **named)
-    _SITES[layer] = _Site(arguments[0] if arguments else named.get("vllm_config"))
+    SITES[layer] = _Site(arguments[0] if arguments else named.get("vllm_config"))
 
 
 def install(model: ModuleType) -> None:
     owner = getattr(model, names.DECODER_LAYER)
-    patching.replace(owner, "__init__", _construct)
+    patching.replace(owner, "__init__", construct)
     patching.replace(owner, "forward", _forward)
 
 
@@ -148,7 +161,7 @@ def decide(start: Start, gpu: Gpu | None) -> Verdict | None:
     if not start.is_running:
         return policy.forecast(shape, gpu)
     ours = [
-        site for site in _SITES.values() if site.config.model_config is start.config.model_config
+        site for site in SITES.values() if site.config.model_config is start.config.model_config
     ]
     site = max(ours, key=lambda x: (True in x.wins.values, x.is_decided), default=_Site(None))
     if not site.rival:

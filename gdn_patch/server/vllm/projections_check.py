@@ -28,7 +28,7 @@ class _OnlyLinears(Overlay):
         return self.forward_cuda(hidden_states)
 
 
-def _rehearse_the_mixer(parts: Parts, like: Tensor, positions: Tensor) -> None:
+def rehearse(mix: Function, parts: Parts, like: Tensor, positions: Tensor) -> None:
     """As in a dummy run, so that no cache changes. It raises if the stand-ins do not suit."""
     context = vars(host.module("layer").get_forward_context())
     projected = like.new_zeros(1, len(parts.inward["weight"]))
@@ -36,7 +36,7 @@ def _rehearse_the_mixer(parts: Parts, like: Tensor, positions: Tensor) -> None:
     metadata, context["attn_metadata"] = context["attn_metadata"], None
     try:
         work = parts.mixer, positions[..., :1], projected, gates
-        mixed = decoder_layer.between_projections(*work, attn=lambda q, *_: q.contiguous())
+        mixed = mix(*work, attn=lambda q, *_: q.contiguous())
     finally:
         context["attn_metadata"] = metadata
     if (mixed.shape[1:], mixed.dtype) != (parts.outward["weight"].shape[1:], like.dtype):
@@ -47,7 +47,7 @@ def compare(
     stock: Function, layer: Any, parts: Parts, like: Tensor, positions: Tensor, wins: Ranges[bool]
 ) -> None:
     """The first layer takes every size."""
-    _rehearse_the_mixer(parts, like, positions)
+    rehearse(decoder_layer.between_projections, parts, like, positions)
     alone = layer if parts.mlp else Overlay(layer, mlp=lambda x: x)
 
     def run(size: tuple[int, bool], draw: Draw, is_ours: bool) -> Results:
