@@ -18,10 +18,11 @@ from support import tiny
 from support.paths import ROOT
 from support.tiny import PIECEWISE, RELEASE, mtp
 
-HOPPER = Gpu("cuda", 90, 32, H100)
+HOPPER = Gpu("cuda", 90, 32, "NVIDIA H200")
 AS_VLLM_SERVE = dict.fromkeys(("attention_backend", "gdn_prefill_backend", "compilation_config"))
 FOUR_B = {"hidden_size": 2560, "num_attention_heads": 16, "num_key_value_heads": 4}
 FOUR_B |= {"linear_num_value_heads": 32, "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1}
+FOUR_B |= {"intermediate_size": 9216}
 BLOCKS = "counts on the size of a cache block"
 
 
@@ -98,13 +99,14 @@ def test_the_docs_quote_the_block_of_a_default_server(tmp_path):
     assert quoted == verdicts.lines(found)
 
 
-@pytest.mark.parametrize("gpu", [HOPPER, HOPPER._replace(name="NVIDIA H200")], ids=["H100", "H200"])
+@pytest.mark.parametrize("gpu", [HOPPER._replace(name=H100), HOPPER], ids=["H100", "H200"])
 def test_a_measured_gpu_gets_every_feature(tmp_path, gpu):
     gdn_patch.patch()
     dense = saved(transformers.Qwen3_5TextConfig(**FOUR_B), tmp_path / "dense")
     for options, off in (({}, {"half reads"}), (mtp(), {"half reads", "fused step"})):
         found = as_served(dense, gpu, **options)
-        assert {name for name in found if not found[name].is_on} == off, found
+        to_calibrate = {"projections"} if gpu.name == H100 else set()
+        assert {name for name in found if not found[name].is_on} == off | to_calibrate, found
     sparse = saved(transformers.Qwen3_5MoeTextConfig(), tmp_path / "sparse")
     assert "takes steps of up to" in as_served(sparse, gpu)["experts"].why
 

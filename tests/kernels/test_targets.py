@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import triton
 
 from support.envs import environ_without_interpreter
 from support.records import VARIANTS
@@ -20,6 +21,9 @@ PREFILL = "gdn_decode_prefill"  # its products take nearly all registers, so a f
 NARROW = ("gdn_decode_deferred_conv", "gdn_decode_attention_merge")
 READS_EARLY = "gdn_decode_moe_down"  # follows a kernel of ours, which writes none of that
 MOST_SHARED = {"cuda 12": 99 << 10, "cuda 8": 99 << 10, "hip": 48 << 10}
+ON_THE_OLDEST_TRITON = pytest.mark.skipif(
+    not triton.__version__.startswith("3.6."), reason="CI runs it on Triton 3.6"
+)
 
 pytestmark = pytest.mark.xdist_group("compiler")
 
@@ -35,7 +39,8 @@ def compiler():
 @pytest.mark.parametrize(
     ("target", "kind"),
     [
-        *[("cuda 90", "first"), ("cuda 90", "odd")],  # CI runs the second on Triton 3.6
+        ("cuda 90", "first"),
+        pytest.param("cuda 90", "odd", marks=ON_THE_OLDEST_TRITON),
         pytest.param("cuda 90", "last", marks=pytest.mark.gpu),  # these two are too slow for CI
         pytest.param("hip gfx942", "odd", marks=pytest.mark.gpu),
         # To save time, each of these pairs shares the layers.

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import tempfile
 
 import triton
 
+from gdn_decode import linear
+from gdn_decode.linear.schedules import TOKENS
 from gdn_decode.schedule import Gpu
 from gdn_patch.measure.compile_ahead import compile_variant, pretend_to_have
 from support.records import RECORDS
@@ -61,6 +64,8 @@ def compile_all(backend, arch, kind):
     pretend_to_have(gpu)
     # Line numbers take time, but users have them, and on sm_90 they can change the code.
     triton.knobs.compilation.disable_line_info = arch != "90"
+    is_thorough = arch == "90" or os.environ.get("ALL_SHORTLISTS")
+    linear.TOKENS = TOKENS if is_thorough else (2, TOKENS[-1])  # each takes seconds
     for record in RECORDS:
         layers = [record.layers.odd] if kind == "odd" else record.layers.real
         for variant in record.variants:
@@ -75,6 +80,7 @@ def compile_all(backend, arch, kind):
 
 def count_fitting(arch, model, *operations):
     """Of each shortlist, until there are two."""
+    linear.TOKENS = TOKENS
     pretend_to_have(gpu := Gpu("cuda", int(arch), 32))
     triton.knobs.compilation.disable_line_info = True
 
