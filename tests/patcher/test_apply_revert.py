@@ -35,7 +35,8 @@ def download(tmp_path):
 
 def test_file_mode_only_appends_and_keeps_backups(env):
     roles = ("fla", "layer", "arguments", "frontend", "model defaults", "scheduler")
-    roles += ("triton attention", "flash attention", "moe runner", "worker", "runner", "model")
+    roles += ("triton attention", "flash attention", "moe runner", "worker", "runner")
+    roles += ("model", "next model")
     paths = (VLLM.source_path(env.package, env.row.modules[role]) for role in roles)
     originals = {path: path.read_bytes() for path in paths}
     before = env.snapshot()
@@ -166,7 +167,7 @@ def test_apply_after_an_upgrade_just_works(make_env):
     upgraded = snapshot(env.package)
     env.cli("apply")
     assert env.status()["host_version"] == "0.36.0"
-    assert len(list((env.private / "backups").iterdir())) == 12
+    assert len(list((env.private / "backups").iterdir())) == 13
     env.cli("revert")
     assert snapshot(env.package) == upgraded
 
