@@ -51,7 +51,7 @@ def test_the_core_names_nothing_of_a_host_and_has_no_any():
 def test_only_the_registry_patches_and_only_a_binding_knows_a_release():
     for path in (PATCHER / "server").rglob("*.py"):
         if "releases" not in path.parts:
-            assert not re.findall(r"\.since\b|(?<!torch)\.version\b", path.read_text()), path
+            assert not re.findall(r"\.since\b|\.version\b", path.read_text()), path
         if path.name != "patching.py":
             assert not re.findall(r"setattr\((?!request)", path.read_text()), path
 

@@ -111,6 +111,6 @@ def test_qwen3_next_and_its_drafter_leave_the_compiler_in_small_graphs(log, tmp_
     assert launches(engine, 2) == 2  # the drafter's alone
     assert engine.worst_error() < RIGHT
 
-    assert not isinstance(projections._shape(engine.config), str)
+    assert not isinstance(projections._shape(engine.config, None), str)
     del os.environ["GDN_DECODE_PROJECTIONS"]
-    assert "not been timed" in projections._shape(engine.config)
+    assert "not been timed" in projections._shape(engine.config, None)

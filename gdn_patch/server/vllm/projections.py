@@ -45,7 +45,7 @@ class _Site:
 SITES: "weakref.WeakKeyDictionary[Any, _Site]" = weakref.WeakKeyDictionary()  # by layer
 
 
-def _unserved_setting(config: Any) -> str | None:
+def _unserved_setting(config: Any, gpu: Gpu | None) -> str | None:
     offload, kernel = config.offload_config, config.kernel_config
     is_chosen = kernel.linear_backend != "auto" or getattr(kernel, "linear_backend_per_quant", None)
     is_split = config.parallel_config.tensor_parallel_size > 1
@@ -61,10 +61,10 @@ def _unserved_setting(config: Any) -> str | None:
         f"they are timed only in CUDA graphs. {overriding}": has_no_graphs and unasked,
     }
     if host.model_type(config) == names.QWEN3_NEXT_TYPE:
-        compilation = config.compilation_config
+        compilation, is_amd = config.compilation_config, gpu is not None and gpu.backend == "hip"
         given |= {
             "in Qwen3-Next they need reviewed code": checks.is_needed(PROJECTIONS),
-            "in Qwen3-Next they need a single rank, on NVIDIA": is_split or torch.version.hip,
+            "in Qwen3-Next they need a single rank, on NVIDIA": is_split or is_amd,
             "in a compiled model they need full CUDA graphs": (
                 compilation.mode and not compilation.cudagraph_mode.has_full_cudagraphs()
             ),
@@ -73,14 +73,14 @@ def _unserved_setting(config: Any) -> str | None:
     return next((why for why, holds in given.items() if holds), None)
 
 
-def _shape(config: Any) -> "kernels.linear.schedules.Shape | str":
+def _shape(config: Any, gpu: Gpu | None) -> "kernels.linear.schedules.Shape | str":
     """Or why this engine does without them."""
     model = vllm_config.checkpoint(config, names.MODEL_SIZES)
     shape = linear_layer.shape_of(model, config.parallel_config.tensor_parallel_size)
     return (
         shape
         if isinstance(shape, str)
-        else why_invariance_forbids() or _unserved_setting(config) or shape
+        else why_invariance_forbids() or _unserved_setting(config, gpu) or shape
     )
 
 
@@ -91,11 +91,13 @@ def read(layer: Any) -> Parts:
 
 
 def _decide(site: _Site, layer: Any, like: Tensor) -> None:
-    shape = _shape(site.config) if runs_triton(like.device) else "they need a GPU"
-    if isinstance(shape, str):
+    if not runs_triton(like.device):
+        raise UnreadableError("they need a GPU")
+    gpu = kernels.launch.gpu_of(like.device)
+    if isinstance(shape := _shape(site.config, gpu), str):
         raise UnreadableError(shape)
     parts = read(layer)
-    wins = policy.wins_at(shape, parts.rival, kernels.launch.gpu_of(like.device))
+    wins = policy.wins_at(shape, parts.rival, gpu)
     if True in wins.values:
         try:
             decoder_layer.compile_for(layer, parts, like)
@@ -147,14 +149,14 @@ def install(model: ModuleType) -> None:
 
 
 def needs(start: Start, gpu: Gpu) -> list[Need]:
-    return [] if isinstance(shape := _shape(start.config), str) else policy.needs(shape, gpu)
+    return [] if isinstance(shape := _shape(start.config, gpu), str) else policy.needs(shape, gpu)
 
 
 def decide(start: Start, gpu: Gpu | None) -> Verdict | None:
     """None before the release that first has them."""
     if PROJECTIONS not in host.release().relies_on:
         return None
-    if isinstance(shape := _shape(start.config), str):
+    if isinstance(shape := _shape(start.config, gpu), str):
         return Verdict("off", shape, warns=policy.is_asked())
     if gpu is None:
         return UNDECIDED
