@@ -127,6 +127,8 @@ class Operation(ABC, Generic[LayerT]):
     lone_wins_from = 0  # below this batch, the host also keeps a win between two of its own
     calibrated_batches: tuple[int, ...] = (1, 4, 16, 64, 256)  # among the tuned ones
     own_peers: Mapping[str, str] = {}  # by run: another operation of ours that it calls
+    # Values of `Stock.chosen`. None may tune itself on the GPU, which would spoil other timings.
+    slowly_compiled_peers: tuple[str, ...] = ()
 
     @abstractmethod
     def arguments(self, variant: Variant, layer: LayerT, batch: int, device: str) -> Arguments:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import json
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from ..measure import compile_ahead, ops
 from ..measure.checkpoint import Checkpoint
 from ..measure.model import Choice
 from ..measure.peers import Stock, installed_stock
-from . import store, timings
+from . import slow_peers, store, timings
 from .search import NoScheduleError
 from .short import NoisyError, ShortSearch, WrongError
 
@@ -45,6 +45,7 @@ class Calibration:
         self.submit, self.device, self.room = submit, device, timings.room()
         self.choice = Choice(VLLM, "the model", job["ranks"], known=Checkpoint(**job["model"]))
         self.unproven = set(job["unproven"])  # operations, which no other is timed beside
+        self.await_peer: dict[str, Callable[[], object]] = {}  # by the need's first variant
 
     def search(self, need: Json, stock: Stock | None) -> ShortSearch:
         """Its kernels start compiling."""
@@ -63,7 +64,14 @@ class Calibration:
         search.start_compiling(self.submit)
         return search
 
+    def prepare(self, need: Json) -> None:
+        search, variant = self.search(need, None), need["variants"][0]
+        work = search.operation, variant, search.layer, need["chosen"], self.room
+        self.await_peer[variant] = slow_peers.start(*work)
+
     def run(self, need: Json, stock: Stock | None) -> dict[str, Any]:
+        if wait := self.await_peer.get(need["variants"][0]):
+            wait()
         try:
             entries = self.search(need, stock).entries()
         except Exception as error:
@@ -87,7 +95,7 @@ def work(job: Json, device: str) -> None:
         calibration = Calibration(job, submit, device)
         for need in job["needs"]:  # so they compile while the host is imported
             with contextlib.suppress(Exception):  # it comes again in its turn
-                calibration.search(need, None)
+                calibration.prepare(need)
         stock = installed_stock()
         for need in job["needs"]:
             note(has_begun=True)

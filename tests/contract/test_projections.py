@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_open_port
 
 import gdn_decode
+from gdn_decode.schedule import Gpu
 from gdn_patch.server.vllm import decoder_layer, projections
 from support import scoring, tiny, unseen
 from support.tiny import RIGHT, Engine
@@ -111,6 +112,7 @@ def test_qwen3_next_and_its_drafter_leave_the_compiler_in_small_graphs(log, tmp_
     assert launches(engine, 2) == 2  # the drafter's alone
     assert engine.worst_error() < RIGHT
 
-    assert not isinstance(projections._shape(engine.config, None), str)
     del os.environ["GDN_DECODE_PROJECTIONS"]
-    assert "not been timed" in projections._shape(engine.config, None)
+    nvidia, amd = Gpu("cuda", 90, 32), Gpu("hip", "gfx942", 64)
+    assert not isinstance(projections._shape(engine.config, nvidia), str)
+    assert "on NVIDIA" in projections._shape(engine.config, amd)

@@ -153,6 +153,7 @@ class Prefill(DeltaRuleOperation):
     allocations = 1
     benchmark_batches = (1, 8)
     calibrated_batches = (1, 2, 4, 8)
+    slowly_compiled_peers = ("flashinfer",)
     # Few, as FLA tunes itself for minutes on each.
     default_benchmark_layers = (Layer(16, 32, hidden=2560),)
 

@@ -68,7 +68,6 @@ def _unserved_setting(config: Any, gpu: Gpu | None) -> str | None:
             "in a compiled model they need full CUDA graphs": (
                 compilation.mode and not compilation.cudagraph_mode.has_full_cudagraphs()
             ),
-            f"they have not been timed in Qwen3-Next. {overriding}": unasked,
         }
     return next((why for why, holds in given.items() if holds), None)
 
