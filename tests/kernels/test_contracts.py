@@ -142,7 +142,7 @@ def test_offsets_past_32_bits(case):
 @pytest.mark.parametrize("aligned", [True, False] if ON_GPU else [True])
 def test_a_rows_bits_do_not_depend_on_its_batch(case, aligned):
     record, first, found = case.record, slice(1), []
-    batches = (1, 2, 3, 33, 257) if ON_GPU else (1, 3)
+    batches = [min(n, record.most_rows) for n in ((1, 2, 3, 33, 257) if ON_GPU else (1, 3))]
     if not record.is_batch_invariant:  # among those that share a kernel, it is
         batches = (9, record.most_rows)
     for batch in batches:

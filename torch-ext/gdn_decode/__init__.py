@@ -3,6 +3,7 @@
 from . import _namespace, layers, reference  # noqa: F401 (`_namespace` comes first)
 from .attention import paged_attention
 from .decoder import ReplayDecoder
+from .head import ScreenedHead
 from .layout import UnsupportedError
 from .linear import fused_linear
 from .moe import moe_decode
@@ -22,6 +23,7 @@ __all__ = [
     "Experts",
     "ReplayDecoder",
     "RingFolder",
+    "ScreenedHead",
     "UnsupportedError",
     "decode_step",
     "deferred",

@@ -199,8 +199,8 @@ class Launcher(Generic[CallT]):
         if launch.kernel is None:
             return self.kernel, itemgetter(slice(self._floats_end))
         names = launch.kernel.arg_names[: -len(launch.arguments)]
-        places = (self._fields.index(name.removesuffix("_ptr")) for name in names)
-        return launch.kernel, itemgetter(*places)
+        first, *others = (self._fields.index(name.removesuffix("_ptr")) for name in names)
+        return launch.kernel, itemgetter(first if others else slice(first, first + 1), *others)
 
     def _start_compiling(self, launch: Launch, call: CallT) -> Any:
         options = {"enable_fp_fusion": False, **launch.schedule.compiler_options, "grid": (1,)}

@@ -6,6 +6,7 @@ Arithmetic is in fp32, or in float64 when the state is. Inputs are not checked h
 # ruff: noqa: F401
 from .attention.reference import paged_attention
 from .delta_rule.reference import join_halves, split_halves
+from .head.reference import head_draft, head_topk
 from .linear.reference import fused_linear
 from .moe.reference import moe_decode
 from .packed.reference import fused_recurrent_gated_delta_rule_packed_decode

@@ -97,11 +97,13 @@ GDN_SIZES = (
 )
 ATTENTION_SIZES = ("num_attention_heads", "num_key_value_heads", "head_dim")
 MLP_SIZE = "intermediate_size"
+HEAD_SIZES = ("vocab_size", "hidden_size")
 MODEL_SIZES = (
     *GDN_SIZES,
     *ATTENTION_SIZES,
     *EXPERT_SIZES,
     MLP_SIZE,
+    *HEAD_SIZES,
     "sliding_window",
     "layer_types",
 )

@@ -19,6 +19,7 @@ NAMES = (
     "attention",
     "moe",
     "linear",
+    "head",
 )
 
 

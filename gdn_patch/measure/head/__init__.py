@@ -1,0 +1,1 @@
+"""The head, for `check`, `bench` and `tune`."""

@@ -1,0 +1,65 @@
+"""A language model's best tokens, without reading all of its head."""
+
+import torch
+from torch import Tensor
+
+from . import copies
+from .call import Call, check_sizes, check_weight, launcher
+from .copies import Copy
+from .scratch import scratch_for
+
+
+class ScreenedHead:
+    """Keeps `weight`, and builds a copy of half its bytes and one of a quarter.
+
+    Args:
+        weight: [vocabulary, C], bf16 or fp16. After changing it, call `refresh`.
+        drafts: False leaves out the smaller copy, and so `draft`.
+
+    Raises:
+        ValueError: here and in each call, for a shape, dtype, stride or device not supported.
+    """
+
+    def __init__(self, weight: Tensor, *, drafts: bool = True):
+        check_weight(weight)
+        self.weight = weight.detach()
+        self._columns = weight.new_empty(2, copies.width_of(weight.shape[1]), dtype=torch.float32)
+        self._bytes = copies.empty_copy(weight, 8)
+        self._nibbles = copies.empty_copy(weight, 4) if drafts else None
+        self._scratch = scratch_for(*weight.shape)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Builds the copies again where they lie, so CUDA graphs stay valid."""
+        copies.fill_columns(self._columns, self.weight)
+        copies.fill_copies(self._bytes, self._nibbles, self._columns, self.weight)
+
+    def topk(self, x: Tensor, k: int, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The k largest of x @ weight.T + bias, exactly, summed in fp32.
+
+        The best comes first. Ties go to the lower id, and a NaN counts as the largest.
+
+        Args:
+            x: [B, C] of the weight's dtype, with B up to 16.
+            k: up to 64.
+            bias: fp32 [B, vocabulary]. It may be -inf.
+
+        Returns:
+            The values as fp32 [B, k], and their ids as int64.
+        """
+        return self._best(self._bytes, x, k, bias)
+
+    def draft(self, x: Tensor) -> Tensor:
+        """Each token's best id, as int64 [B]. Now and then it gives a lesser one."""
+        if self._nibbles is None:
+            raise ValueError("`draft`: this head was built with drafts=False")
+        return self._best(self._nibbles, x, 1, None)[1][:, 0]
+
+    def _best(self, copy: Copy, x: Tensor, k: int, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        check_sizes(x, k, len(self.weight))
+        new, B = self.weight.new_empty, x.shape[0]
+        values, ids = new(B, k, dtype=torch.float32), new(B, k, dtype=torch.int64)
+        written = values, ids, new(self._scratch.size(B), dtype=torch.int32)
+        is_draft = copy.rows.shape[0] == 1
+        launcher(Call(x, self.weight, self._columns, *copy, bias, *written, is_draft))
+        return values, ids

@@ -1,0 +1,138 @@
+"""A call of the head: its arguments, their checks, and its launches."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import layout
+from ..launch import Launch, Launcher, Plan
+from ..layout import UnsupportedError
+from ..schedule import Gpu, power_of_2
+from . import reference
+from .schedules import DRAFT, MOST_TOKENS, TOPK, Schedule, Shape
+from .scores import gdn_decode_head_pick_kernel, gdn_decode_head_score_kernel
+from .scratch import ID_BITS, scratch_for
+from .screen import (
+    gdn_decode_head_gather_kernel,
+    gdn_decode_head_round_kernel,
+    gdn_decode_head_screen_kernel,
+    gdn_decode_head_threshold_kernel,
+)
+
+MOST_K, MOST_ROWS, MOST_COLUMNS = 64, 1 << ID_BITS.value, 1 << 14
+SHORTLIST = 64  # rows that a draft scores again, at least
+
+_HALVES = (torch.bfloat16, torch.float16)
+_SCORERS, _TURN, _DEPTH, _GATHERED = 512, 32, 128, 1024
+
+
+class Call(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    columns: Tensor
+    tiles: Tensor
+    rows: Tensor
+    bias: Tensor | None
+    values: Tensor
+    ids: Tensor
+    scratch: Tensor
+    is_draft: bool
+
+
+def check_weight(weight: Tensor) -> None:
+    sides: dict[str, int | None] = {"vocabulary": None, "C": None}
+    layout.expect("weight", weight, sides, weight.device, dense_from=1, dtypes=_HALVES)
+    if not (0 < len(weight) <= MOST_ROWS and 0 < weight.shape[1] <= MOST_COLUMNS):
+        raise UnsupportedError(
+            f"`weight`: expected 1 to {MOST_ROWS} rows of 1 to {MOST_COLUMNS} columns, "
+            f"got {list(weight.shape)}"
+        )
+
+
+def check_sizes(x: Tensor, k: int, vocabulary: int) -> None:
+    """Those that decide what a call allocates."""
+    if x.ndim != 2:
+        raise ValueError(f"`x`: expected shape [B, C], got {list(x.shape)}")
+    if len(x) > MOST_TOKENS:
+        raise UnsupportedError(f"`x`: expected at most {MOST_TOKENS} tokens, got {len(x)}")
+    if not 1 <= k <= vocabulary:
+        raise ValueError(f"`k`: expected 1 to the vocabulary's {vocabulary}, got {k}")
+    if k > MOST_K:
+        raise UnsupportedError(f"`k`: expected at most {MOST_K}, got {k}")
+
+
+def _check(call: Call) -> None:
+    (V, C), device, own = call.weight.shape, call.weight.device, (call.weight.dtype,)
+    layout.expect("x", call.x, {"B": None, "C": C}, device, dense_from=1, dtypes=own)
+    if call.bias is not None:
+        sizes: dict[str, int | None] = {"B": len(call.x), "vocabulary": V}
+        layout.expect("bias", call.bias, sizes, device, dense_from=1, dtypes=(torch.float32,))
+
+
+def _plan(gpu: Gpu, call: Call) -> Plan:
+    _check(call)
+    (V, C), (B, k) = call.weight.shape, call.ids.shape
+    scratch, scorers = scratch_for(V, C), 2 if gpu.interpreted else _SCORERS
+    known = dict(
+        B=B,
+        k=k,
+        kept=SHORTLIST if call.is_draft else k,
+        x_stride=call.x.stride(0),
+        bias_stride=0 if call.bias is None else call.bias.stride(0),
+        V=V,
+        C=C,
+        BITS=4 if call.is_draft else 8,
+        IN_PTX=gpu.backend == "cuda",
+        WEIGHT_STRIDE=call.weight.stride(0),
+        SCORERS=scorers,
+        TURN=_TURN,
+        MOST_TURNS=power_of_2(-(-V // (scorers * _TURN))),
+        DEPTH=_DEPTH,
+        SCRATCH=scratch,
+        DEPENDENT_LAUNCH=gpu.overlaps_launches,
+    )
+
+    def launch(kernel: Any, schedule: Schedule, programs: int, **more: Any) -> Launch:
+        every = known | more
+        taken = {name: every[name] for name in kernel.arg_names if name in every}
+        return Launch(schedule, programs if B else 0, taken, kernel)
+
+    def fixed(kernel: Any, programs: int, warps: int, stages: int = 1, **more: Any) -> Launch:
+        return launch(kernel, Schedule(0, warps, stages, gpu.overlaps_launches), programs, **more)
+
+    def screen(schedule: Schedule) -> Launch:
+        own = dict(ROWS=schedule.rows, DEPENDENT_LAUNCH=schedule.dependent_launch)
+        return launch(gdn_decode_head_screen_kernel, schedule, -(-V // schedule.rows), **own)
+
+    ladder = (DRAFT if call.is_draft else TOPK).schedules(Shape(V, C), gpu)
+    before = [
+        fixed(gdn_decode_head_round_kernel, B, 8, SPAN=power_of_2(scratch.width)),
+        screen(ladder.at(B)),
+        fixed(gdn_decode_head_threshold_kernel, B, 1),
+        fixed(gdn_decode_head_gather_kernel, -(-V // _GATHERED), 4, SPAN=_GATHERED),
+        fixed(gdn_decode_head_score_kernel, scorers, 4, 5 if gpu.backend == "cuda" else 2),
+    ]
+    pick = fixed(gdn_decode_head_pick_kernel, B, 1)
+    return Plan(pick, [pick, *map(screen, ladder.values)], before)
+
+
+def _on_cpu(call: Call) -> None:
+    values, ids = reference.head_topk(call.x, call.weight, call.ids.shape[1], call.bias)
+    call.values.copy_(values)
+    call.ids.copy_(ids)
+
+
+launcher = Launcher(
+    "screened_head",
+    gdn_decode_head_pick_kernel,
+    Call,
+    _plan,
+    _on_cpu,
+    written=("values", "ids", "scratch"),
+    before=(
+        *(gdn_decode_head_round_kernel, gdn_decode_head_screen_kernel),
+        *(gdn_decode_head_threshold_kernel, gdn_decode_head_gather_kernel),
+        gdn_decode_head_score_kernel,
+    ),
+)
