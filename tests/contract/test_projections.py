@@ -31,13 +31,15 @@ def launches(engine, tokens=3):
 
 
 def test_decode_steps_are_ours_until_a_layer_computes_something_else(log):
-    engine = Engine(enforce_eager=True, async_scheduling=False)
+    engine = Engine(enforce_eager=True, async_scheduling=False, use_replayssm=False)
     assert re.search("projections +on +they take steps of up to 16 tokens", log())
     assert launches(engine) == 2 * 3 * 4  # steps after the prompt, layers, and launches
     first, second, attention = projections.SITES
     seen = []
     first.mlp.act_fn.register_forward_hook(lambda *_: seen.append(True))
-    assert launches(engine, 2) == 2 * 4 and len(seen) == 2
+    with mock.patch.object(gdn_decode, "decode_step", wraps=gdn_decode.decode_step) as step:
+        assert launches(engine, 2) == 2 * 4 and len(seen) == 2
+    assert [call.kwargs["prefetch_state"] for call in step.call_args_list] == [False, True]
 
     stock = torch.nn.Module.__call__
     linear = second.linear_attn.out_proj

@@ -8,11 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gdn_decode import fused_linear, linear, reference
+from gdn_decode import decode_step, fused_linear, linear, reference
 from gdn_decode.launch import gpu_of
 from gdn_decode.linear.call import FP8
 from gdn_decode.linear.schedules import TOKENS, Schedule
 from gdn_patch.measure.linear.layer import Inputs, Layer
+from gdn_patch.measure.ops import step
 from support.numerics import BF16, DEVICE, FP16, FP32, ON_GPU, assert_close, same_bits, shifted
 
 READS_FP8 = gpu_of(torch.device(DEVICE)).reads_fp8
@@ -214,3 +215,37 @@ def test_a_replayed_chain_gives_the_bits_of_launches_that_wait(layer, promised):
             (result(graph.replay, starts[i % 2]) != expected[i % 2]).sum() for i in range(2000)
         )
         assert not wrong, tokens
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_step_that_loads_its_state_behind_a_projection_misses_no_write(tokens):
+    """One state for all the layers, so each step reads what the last one wrote."""
+    layer = Layer(1024, inner=0)
+    inward, outward = (
+        arguments(layer, number, tokens) | {"prefetch_weights": True} for number in range(2)
+    )
+    core = step.RECORD.arguments(step.WITH_NORM, step.Layer(16, 32), tokens, DEVICE)
+    qkv, z = inward["out"].split(core["mixed_qkv"].shape[1], 1)
+    core |= {"mixed_qkv": qkv, "z": z.unflatten(1, (32, 128))}
+    outward |= {"x": core["out"].flatten(1), "out": inward["x"]}
+    changing = inward["x"], core["state"], core["conv_state"]
+    start = [each.clone() for each in changing]
+
+    def chain(between):
+        for each, value in zip(changing, start, strict=True):
+            each.copy_(value)
+        for _ in range(4):
+            for launch in (
+                lambda: fused_linear(**inward),
+                lambda: decode_step(**core, prefetch_state=True),
+                lambda: fused_linear(**outward),
+            ):
+                launch()
+                between()
+
+    chain(torch.cuda.synchronize)
+    expected = inward["x"].clone()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        chain(lambda: None)
+    assert not sum(graph.replay() or (inward["x"] != expected).sum() for _ in range(2000))

@@ -125,7 +125,7 @@ class Head(Operation[Layer]):
         return super().targets(variant, stock)[:1]
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
-        for (rows, warps), stages in product(((128, 4), (64, 4), (128, 8), (256, 8)), (3, 4, 2, 6)):
+        for (rows, warps), stages in product(((64, 4), (128, 8), (128, 4)), (3, 4, 2)):
             yield Schedule(rows, warps, stages, dependent_launch=True)
 
 

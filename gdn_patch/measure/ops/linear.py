@@ -127,6 +127,7 @@ class Linear(Operation[Layer]):
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
         """On an H200, small programs won that have all their first weights in registers."""
         yield from self.shortlist(variant, layer, gpu)
+        yield Schedule(16, 2, 64, 5, True, 168)
         yield Schedule(16, 4, 32, 5, True, 128)
         yield Schedule(16, 8, 32, 5, True, 128)
         yield Schedule(16, 4, 64, 5, True, 255)
@@ -134,8 +135,8 @@ class Linear(Operation[Layer]):
 
     def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> list[Schedule]:
         if layer.fp8:
-            return [Schedule(32, 4, 32, 3, True, 168), Schedule(16, 2, 64, 5, True, 168)]
-        return [Schedule(32, 4, 32, 5, True, 168), Schedule(32, 4, 64, 3, True, 255, least_fold=2)]
+            return [Schedule(32, 4, 32, 3, True, 168), Schedule(32, 2, 32, 3, True, 168)]
+        return [Schedule(32, 4, 32, 5, True, 168, 2), Schedule(32, 4, 64, 3, True, 255, 2)]
 
 
 RECORD = Linear()

@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ...features import FUSED_NORM, FUSED_STEP, LEAN_STEP, Feature
+from ...features import FUSED_NORM, FUSED_STEP, LEAN_STEP, PROJECTIONS, Feature
 from ...own_kernels import Ranges, kernels
 from ...verdicts import UNMEASURED
 from .. import checks
@@ -35,6 +35,9 @@ Plan = TypeVar("Plan")
 class _FusedPlan:
     workspace: Tensor  # has a row for each row of the largest batch that is fused
     with_norm: bool
+    # Our projection writes no state, so behind it the step may load its own early. Unreviewed code
+    # might launch something between the two.
+    may_prefetch: bool
 
 
 @dataclass
@@ -59,6 +62,7 @@ class LayerCore:
         self.fused: _FusedPlan | None = None
         self.lean: _LeanPlan | None = None
         self._has_planned_fused = self._has_planned_lean = False
+        self.follows_our_projection = False  # in this call
 
     def run(self, step: Step, x: Activations) -> None:
         if not self._has_planned_lean and not in_capture(x.out):
@@ -195,7 +199,8 @@ class LayerCore:
             return False
 
         def ours(decodes: Decodes, x: Activations, with_norm: bool = False) -> None:
-            self._decode(decodes, x, plan.workspace, with_norm)
+            prefetch = plan.may_prefetch and self.follows_our_projection
+            self._decode(decodes, x, plan.workspace, with_norm, prefetch)
             if with_norm:
                 layer.skip_norm()
 
@@ -213,7 +218,14 @@ class LayerCore:
         ours(decodes, x, with_norm)
         return True
 
-    def _decode(self, decodes: Decodes, x: Activations, workspace: Tensor, with_norm: bool) -> None:
+    def _decode(
+        self,
+        decodes: Decodes,
+        x: Activations,
+        workspace: Tensor,
+        with_norm: bool,
+        prefetch: bool = False,
+    ) -> None:
         layer, x = self.layer, x.at(slice(len(decodes.slots)))
         norm = layer.norm(x) if with_norm else Norm()
         kernels.decode_step(
@@ -222,6 +234,7 @@ class LayerCore:
             indices=decodes.slots,
             has_initial_state=decodes.has_state,
             workspace=workspace,
+            prefetch_state=prefetch,
             **layer.recurrence(),
             **layer.conv(),
             **norm,
@@ -237,14 +250,17 @@ class LayerCore:
         if not (rows := decoding.most_fused_rows(facts, like.device, with_norm)):
             return UNMEASURED
         workspace = like.new_zeros(rows, facts.shape.H, dtype=torch.int32)
+        padding = Decodes(1, like.new_full((1,), PADDING), None)
+        may_prefetch = STATES.has(PROJECTIONS) and not STATES.unreviewed
         try:
-            self._decode(Decodes(1, like.new_full((1,), PADDING), None), x, workspace, with_norm)
+            for prefetch in {False, may_prefetch}:  # each is a kernel of its own
+                self._decode(padding, x, workspace, with_norm, prefetch)
         except ValueError as error:
             return f"it does not cover this layer: {error}"
         fused = "conv, recurrence and norm" if with_norm else "conv and recurrence"
         rest = f". The norm stays separate: {why}" if why else ""
         STATES.say_once(f"fuses {fused} up to batch {rows}{rest}")
-        return _FusedPlan(workspace, with_norm)
+        return _FusedPlan(workspace, with_norm, may_prefetch)
 
     # The lean step
 

@@ -18,6 +18,7 @@ from ...hosts.vllm import names
 from ...linear_layer import UnreadableError, require_class, require_off
 from ...own_kernels import kernels
 from .. import plugins
+from .layer import view_of
 
 Matrix = dict[str, Any]  # arguments of `fused_linear`
 Mix = Callable[[Tensor, Tensor | None], Tensor]  # from the input projections to the output's input
@@ -121,7 +122,12 @@ def between_projections(
         return type(mixer).forward(overlay, positions=positions, hidden_states=given).kept
     linears = {"in_proj_qkvz": giving(projected), "in_proj_ba": giving(gates), "out_proj": keep}
     overlay = Overlay(mixer, _ba_stream=None, **linears, **replaced)
-    return type(mixer).forward_cuda(overlay, given).kept
+    core = view_of(mixer).core
+    core.follows_our_projection = True
+    try:
+        return type(mixer).forward_cuda(overlay, given).kept
+    finally:
+        core.follows_our_projection = False
 
 
 def _project(matrix: Matrix, x: Tensor, **fused: Any) -> Tensor:

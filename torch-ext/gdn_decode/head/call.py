@@ -111,7 +111,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         screen(ladder.at(B)),
         fixed(gdn_decode_head_threshold_kernel, B, 1),
         fixed(gdn_decode_head_gather_kernel, -(-V // _GATHERED), 4, SPAN=_GATHERED),
-        fixed(gdn_decode_head_score_kernel, scorers, 4, 5 if gpu.backend == "cuda" else 2),
+        fixed(gdn_decode_head_score_kernel, scorers, 4, 8 if gpu.backend == "cuda" else 2),
     ]
     pick = fixed(gdn_decode_head_pick_kernel, B, 1)
     return Plan(pick, [pick, *map(screen, ladder.values)], before)

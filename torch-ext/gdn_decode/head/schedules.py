@@ -66,7 +66,7 @@ class HeadVariant(Variant[Shape, Schedule]):
 def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     if gpu.interpreted:
         return always(Schedule(256, 4, 1))
-    return always(Schedule(128, 4, 3 if gpu.backend == "cuda" else 2, True))
+    return always(Schedule(64, 4, 3 if gpu.backend == "cuda" else 2, True))
 
 
 TOPK = HeadVariant("head", _rule_of_thumb)

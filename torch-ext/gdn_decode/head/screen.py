@@ -175,7 +175,7 @@ def gdn_decode_head_gather_kernel(
     uppers_ptr = part_of(scratch_ptr, SCRATCH.tokens, tl.float32) + row
     thresholds_ptr = part_of(scratch_ptr, SCRATCH.thresholds, tl.float32)
     keepers = tl.zeros((SPAN,), tl.int32)
-    for token in range(B):
+    for token in tl.range(B, loop_unroll_factor=4):
         upper = tl.load(uppers_ptr + token * 2 * SCRATCH.rows, row < SCRATCH.rows)
         # A score of -inf loses, if only as a tie, to all rows with lower ids.
         is_barred = (upper == -float("inf")) & (row >= kept)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..launch import Launch, Launcher, Plan
-from ..schedule import Gpu
+from ..schedule import SMALLEST_DOT, Gpu
 from . import reference
 from .call import FP8, Call, check, check_addresses
 from .kernel import gdn_decode_linear_kernel
@@ -12,6 +12,8 @@ from .schedules import PROJECTIONS, TOKENS, Schedule
 from .tiles import Tile
 
 _FEWEST_LANES = 8
+_MOST_FOLD = 4  # with more, a program is so short that its start and end take much of its time
+_FEWEST_PROGRAMS, _FEWEST_ROWS = 1.5, 8  # for each multiprocessor, and of the weights for each
 _FP8_DEPTH = 64  # what 4 threads load at once, so that a strand's product has one scale
 # Steps. In a loop ptxas issues the loads late, but each unrolled step takes 0.1 s to compile.
 _MOST_UNROLLED = 36
@@ -23,15 +25,29 @@ def _is_aligned(tensor: Tensor | None) -> bool:
     )
 
 
+def _fold(schedule: Schedule, tokens: int) -> int:
+    return max(min(_FEWEST_LANES // tokens, _MOST_FOLD), schedule.least_fold)
+
+
+def _spread(schedule: Schedule, tokens: int, N: int, gpu: Gpu) -> Schedule:
+    """A matrix whose few rows would leave multiprocessors idle gets twice the programs."""
+    rows = schedule.rows // _fold(schedule, tokens)
+    may_halve = schedule.rows > SMALLEST_DOT and rows > _FEWEST_ROWS and not gpu.interpreted
+    if may_halve and N / rows < _FEWEST_PROGRAMS * gpu.processors:
+        return schedule._replace(rows=schedule.rows // 2, depth=max(schedule.depth, 64))
+    return schedule
+
+
 def _tile(schedule: Schedule, tokens: int, weight: Tensor, is_aligned: bool) -> Tile:
-    fold = max(_FEWEST_LANES // tokens, schedule.least_fold)
+    fold = _fold(schedule, tokens)
     depth = _FP8_DEPTH if weight.dtype == FP8 else schedule.depth
     columns = schedule.warps * depth * fold
     steps = -(-weight.shape[1] // columns)
     # Unaligned numbers are loaded one by one, into a register each.
     ahead = min(schedule.ahead, steps) if is_aligned else 1
     looped = steps // ahead * ahead if steps > (_MOST_UNROLLED if is_aligned else 1) else 0
-    shape = schedule.rows, tokens * fold, fold, schedule.warps, depth, 16 // weight.itemsize
+    lanes = max(tokens * fold, _FEWEST_LANES)
+    shape = schedule.rows, lanes, fold, schedule.warps, depth, 16 // weight.itemsize
     return Tile(*shape, columns, ahead, looped)
 
 
@@ -53,7 +69,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         return 0 if tensor is None else tensor.stride(0)
 
     def launch(tokens: int) -> Launch:
-        schedule = ladder.at(tokens)
+        schedule = _spread(ladder.at(tokens), tokens, len(weight), gpu)
         tile, side_tile = _tile(schedule, tokens, weight, is_aligned), None
         if side is not None:
             # As many bytes in a step as the main weight has, so that it needs no more registers

@@ -55,6 +55,8 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     layout.expect("workspace", used, sizes, device, dense_from=0, dtypes=(torch.int32,))
 
     def launch(schedule: Schedule) -> Launch:
+        if call.prefetch_state and gpu.overlaps_launches:
+            schedule = schedule._replace(dependent_launch=True)
         whole = triton.next_power_of_2(V)  # the norm spans a head, so with it a head is a program
         rows = min(schedule.rows, whole) if z is None else whole
         arguments = dict(
