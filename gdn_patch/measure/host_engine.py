@@ -33,6 +33,9 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
 def _engine_config(dtype: torch.dtype) -> Any:
     """Also makes this process a worker without peers."""
     folder, name = _folder().name, str(dtype).removeprefix("torch.")
+    # Left to itself, vLLM would inspect this class in a new process, which imports all again.
+    model = from_vllm("model_executor.models.qwen3_next", names.QWEN3_NEXT)
+    from_vllm("model_executor.models", "ModelRegistry").register_model(names.QWEN3_NEXT, model)
     arguments = from_vllm("engine.arg_utils", "EngineArgs")(
         model=folder, dtype=name, skip_tokenizer_init=True, max_model_len=256
     )
