@@ -18,6 +18,8 @@ from gdn_patch.measure.compile_ahead import compile_variant, pretend_to_have
 from support.records import RECORDS
 from support.shortlists import shortlists
 
+LOAD_OF_16_BYTES = re.compile(r"ld\.global\S*\.(v4|v2\.b64)|cp\.async\.cg|load_dwordx4")
+
 
 def dump(kernel, option):
     with tempfile.NamedTemporaryFile() as cubin:
@@ -37,8 +39,11 @@ def spilled_bytes(kernel):
 @functools.cache
 def is_serialised(kernel):
     """Where ptxas gives up on overlapping the products, it waits after each instruction."""
-    asked = kernel.asm.get("ptx", "").count("wgmma.wait_group")
-    return asked > 0 and dump(kernel, "--dump-sass").count("WARPGROUP.DEPBAR") > 2 * asked
+    if not (asked := kernel.asm.get("ptx", "").count("wgmma.wait_group")):
+        return False
+    code = dump(kernel, "--dump-sass")
+    unrolled = code.count("GMMA.") / kernel.asm["ptx"].count("wgmma.mma_async")
+    return code.count("WARPGROUP.DEPBAR") > 2 * asked * unrolled
 
 
 def facts(kernel, launch, is_real):
@@ -52,7 +57,7 @@ def facts(kernel, launch, is_real):
         "spilled": 0 if "maxnreg" in options else spilled_bytes(kernel),
         "serialised": is_real and is_serialised(kernel),
         "shared": kernel.metadata.shared,
-        "wide_loads": bool(re.search(r"ld\.global\S*\.v4|cp\.async\.cg|load_dwordx4", code)),
+        "wide_loads": bool(LOAD_OF_16_BYTES.search(code)),
         "waits": bool(wait) == ("launch_pdl" in options),
         "loads_early": "ld.global" in early,
         "acts_early": bool(re.search(r"st\.global|atom\.|launch_dependents", early)),

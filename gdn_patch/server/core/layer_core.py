@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ...features import FUSED_NORM, FUSED_STEP, LEAN_STEP, PROJECTIONS, Feature
+from ...features import FUSED_NORM, FUSED_STEP, LEAN_STEP, Feature
 from ...own_kernels import Ranges, kernels
 from ...verdicts import UNMEASURED
 from .. import checks
@@ -62,7 +62,8 @@ class LayerCore:
         self.fused: _FusedPlan | None = None
         self.lean: _LeanPlan | None = None
         self._has_planned_fused = self._has_planned_lean = False
-        self.follows_our_projection = False  # in this call
+        self.expects_our_projection = False  # in some steps, as the kernel before it
+        self.follows_our_projection = False  # in this one
 
     def run(self, step: Step, x: Activations) -> None:
         if not self._has_planned_lean and not in_capture(x.out):
@@ -251,7 +252,7 @@ class LayerCore:
             return UNMEASURED
         workspace = like.new_zeros(rows, facts.shape.H, dtype=torch.int32)
         padding = Decodes(1, like.new_full((1,), PADDING), None)
-        may_prefetch = STATES.has(PROJECTIONS) and not STATES.unreviewed
+        may_prefetch = self.expects_our_projection and not STATES.unreviewed
         try:
             for prefetch in {False, may_prefetch}:  # each is a kernel of its own
                 self._decode(padding, x, workspace, with_norm, prefetch)

@@ -189,3 +189,5 @@ def compile_for(layer: Any, parts: Parts, like: Tensor) -> None:
         no_norm = SimpleNamespace(forward_fused=lambda *_: (None, x, x))
         alone = Overlay(alone, input_layernorm=no_norm, post_attention_layernorm=no_norm)
     run(alone, parts._replace(sums_ranks=False), lambda *_: core, x, None)
+    if parts.gates is not None:
+        view_of(parts.mixer).core.expects_our_projection = True

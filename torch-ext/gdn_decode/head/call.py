@@ -106,8 +106,9 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         return launch(gdn_decode_head_screen_kernel, schedule, -(-V // schedule.rows), **own)
 
     ladder = (DRAFT if call.is_draft else TOPK).schedules(Shape(V, C), gpu)
+    span = power_of_2(scratch.width)
     before = [
-        fixed(gdn_decode_head_round_kernel, B, 8, SPAN=power_of_2(scratch.width)),
+        fixed(gdn_decode_head_round_kernel, B, min(span // 256, 8), SPAN=span),
         screen(ladder.at(B)),
         fixed(gdn_decode_head_threshold_kernel, B, 1),
         fixed(gdn_decode_head_gather_kernel, -(-V // _GATHERED), 4, SPAN=_GATHERED),
