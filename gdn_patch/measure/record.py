@@ -184,7 +184,9 @@ class Operation(ABC, Generic[LayerT]):
 
     def check(self, variant: Variant, layer: LayerT, batch: int, rows: int, device: str) -> Outcome:
         """Run the first `rows` of a batch, and compare with the reference in float64."""
-        x = self.rows.first(rows, self.arguments(variant, layer, batch, device))
+        return self.judge(self.rows.first(rows, self.arguments(variant, layer, batch, device)))
+
+    def judge(self, x: Arguments) -> Outcome:
         if self.slots:
             x[self.slots][1:2] = 0
         wide = in_float64(x)

@@ -107,7 +107,9 @@ def test_qwen3_next_and_its_drafter_leave_the_compiler_in_small_graphs(log, tmp_
     compiled = tiny.OPTIONS["compilation_config"] | {"mode": 2, "backend": "eager"}
     engine = Engine(model, compilation_config=compiled, async_scheduling=False, **tiny.mtp(1))
     assert re.search("projections +on +they take steps of up to 16 tokens", log())
-    assert launches(engine, 6) == 3 * 4 * 2  # steps, layers with the drafter's, and launches
+    with mock.patch.object(gdn_decode, "verify_tokens", wraps=gdn_decode.verify_tokens) as verify:
+        assert launches(engine, 6) == 3 * 4 * 2  # steps, layers with the drafter's, and launches
+    assert {"conv_state" in call.kwargs for call in verify.call_args_list} == {True}
     assert max(engine.tokens_at_once[2:]) and "WARNING" not in log()
 
     next(iter(projections.SITES)).post_attention_layernorm.register_forward_hook(lambda *_: None)

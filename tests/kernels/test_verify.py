@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,15 @@ from gdn_decode import RingFolder, UnsupportedError, reference, verify_tokens
 from gdn_decode.delta_rule.reference import gated_norm
 from gdn_patch.measure.accuracy import error_limit, in_float64, worst_head_error
 from gdn_patch.measure.ops.replay import HALF_READS_ERROR, RING_ERROR
-from gdn_patch.measure.ops.verify import POOLS, accept, exact_step, settle, step_inputs
+from gdn_patch.measure.ops.verify import (
+    POOLS,
+    accept,
+    conv_arguments,
+    conv_error,
+    exact_step,
+    settle,
+    step_inputs,
+)
 from support.numerics import (
     BF16,
     DEVICE,
@@ -31,6 +40,7 @@ from support.numerics import (
 
 ONE_HEAD = QWEN if ON_GPU else Layer(1, 1)
 NAN = float("nan")
+SHARED_WITH_A_STEP = "A_log", "dt_bias", "scale", "state"
 both_ways = pytest.mark.parametrize("half_reads", [False, True])
 
 
@@ -257,3 +267,56 @@ def test_the_states_error_stays_flat_over_4096_steps(half_reads):
     print("state errors:", *(f"{error:.2e}" for error in errors))
     assert max(errors) <= (2e-3 if half_reads else 1e-3)
     assert max(errors[4:]) <= 1.25 * max(errors[:4])
+
+
+@pytest.mark.parametrize(("width", "channels_first"), [(4, False), (2, True)])
+def test_with_its_conv_it_gives_what_decode_steps_of_the_accepted_tokens_do(width, channels_first):
+    layer = Layer(2, 6) if ON_GPU else Layer(1, 2, 16, 16)
+    inputs = Inputs(replace(layer, dtype=FP16, channels_first=channels_first), DEVICE)
+    x = inputs.verify([1, 1], 4, 4) | conv_arguments(inputs, 2, width)
+    x |= {"conv_bias": inputs.normal(layer.qkv_width), "num_accepted_tokens": slots(1, 1)}
+    x["workspace"] = torch.zeros(2, layer.H, dtype=torch.int32, device=DEVICE)
+    plain = in_float64({n: x[n] for n in x if n.startswith("conv") or n in SHARED_WITH_A_STEP})
+    for lengths, accepted in (([4, 2], [3, 1]), ([1, 4], [1, 4]), ([3, 3], [2, 1])):
+        out, first = verify_tokens(**(x := x | step_inputs(inputs, lengths))), 0
+        for row, count in enumerate(accepted):
+            for t in range(first, first + count):
+                token = {name: x[name][t, None].double() for name in ("mixed_qkv", "a", "b", "out")}
+                exact = reference.decode_step(**token, **plain, indices=x["indices"][row, None])
+                assert_close(out[t, None], exact, 2, 2 * torch.finfo(FP16).eps)
+            first += lengths[row]
+        accept(x, counts := slots(*accepted))
+        x["num_accepted_tokens"] = counts
+        assert not x["workspace"].any()
+
+
+def test_the_conv_stays_inside_its_history_whatever_the_counts():
+    inputs = Inputs(ONE_HEAD, DEVICE)
+    x = inputs.verify([2, 3, 1, 2], 4, 4) | conv_arguments(inputs, 4, most=2)
+    x["num_accepted_tokens"], x["indices"][3] = slots(99, 1, -5, 1), 0
+    exact = cloned(x)
+    out, expected = verify_tokens(**x), reference.verify_tokens(**exact)
+    assert out[2:5].isnan().all() and not out[6:].any()  # too long for the history, and padding
+    assert_close(out[[0, 1, 5]], expected[[0, 1, 5]].double(), 2, 2 * torch.finfo(BF16).eps)
+    assert same_bits(x["conv_state"], exact["conv_state"])
+    with pytest.raises(ValueError, match="got a part"):
+        verify_tokens(**x | {"num_accepted_tokens": None})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("most", [4, 16])
+def test_the_heads_that_share_a_history_never_see_each_others_writes(most):
+    inputs = Inputs(Layer(16, 48), DEVICE)
+    x = inputs.verify([most, 1, 3] * 8, 16, most) | conv_arguments(inputs, 24, most=most)
+    history = x["conv_state"].clone()
+    assert conv_error(x).passed
+    expected = x["out"].clone(), x["conv_state"].clone()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        x["conv_state"].copy_(history)
+        x["mixed_qkv"].neg_()
+        verify_tokens(**x)  # it leaves other numbers in the scratch memory
+        x["conv_state"].copy_(history)
+        x["mixed_qkv"].neg_()
+        verify_tokens(**x)
+        wrong = (x["out"] != expected[0]).sum() + (x["conv_state"] != expected[1]).sum()
+    assert not sum(graph.replay() or wrong.clone() for _ in range(2000))

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from gdn_decode import packed, step
 from gdn_decode.delta_rule.schedule import Schedule
+from gdn_decode.launch import gpu_of
 from gdn_decode.schedule import Gpu, Variant
 from gdn_decode.step.schedules import MOST_FUSED_ROWS, WITH_NORM, WITHOUT_NORM, most_fused_rows
 
 from ...hosts.vllm import names
+from ..accuracy import Outcome
 from ..delta_rule.inputs import Inputs
 from ..delta_rule.layer import Layer
 from ..delta_rule.record import DeltaRuleOperation, coarse_batches
@@ -151,6 +153,20 @@ class Step(DeltaRuleOperation):
 
     def results(self, x: Arguments, returned: Tensor) -> Results:
         return Results(returned, x["state"])
+
+    def call_count(self, layer: Layer) -> int:
+        return 2
+
+    def call_to_compile(self, variant: Variant, layer: Layer, number: int) -> Arguments:
+        return self.arguments(variant, layer, 2, "cpu") | {"prefetch_state": bool(number)}
+
+    def check(self, variant: Variant, layer: Layer, batch: int, rows: int, device: str) -> Outcome:
+        """Loading the state early makes another kernel, where the GPU can."""
+        plain = super().check(variant, layer, batch, rows, device)
+        if not (plain.passed and gpu_of(torch.device(device)).overlaps_launches):
+            return plain
+        x = self.rows.first(rows, self.arguments(variant, layer, batch, device))
+        return self.judge(x | {"prefetch_state": True})
 
     def benchmarks(self, stock: Stock | None) -> list[Benchmark]:
         return [Benchmark("step", default_variant(stock), workload)]

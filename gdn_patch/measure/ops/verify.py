@@ -17,7 +17,7 @@ from gdn_decode.rings.verify.schedules import FULL_READS, HALF_READS
 from gdn_decode.schedule import Gpu, Variant
 
 from ...hosts.vllm import names
-from ..accuracy import FEW_ROWS, Outcome, error_limit, in_float64, worst_head_error
+from ..accuracy import FEW_ROWS, Error, Outcome, error_limit, in_float64, worst_head_error
 from ..delta_rule.inputs import Inputs
 from ..delta_rule.layer import Layer
 from ..delta_rule.record import DeltaRuleOperation, coarse_batches, most_rows
@@ -49,6 +49,26 @@ def arguments(
     trackers = {"ring_start": zeros, "ring_count": zeros.clone(), "window": window}
     x = pools(inputs, len(lengths), window + most_tokens)
     return x | step_inputs(inputs, lengths) | trackers
+
+
+def conv_arguments(inputs: Inputs, rows: int, width: int = 4, most: int = TOKENS) -> Arguments:
+    """A history is as long as the conv of a decode step would need with `most` - 1 more taps."""
+    x = inputs.with_conv(rows, rows, width + most - 1)
+    return {
+        "conv_state": x["conv_state"],
+        "conv_weight": x["conv_weight"][:, :width].contiguous(),
+        "num_accepted_tokens": 1 + torch.arange(rows, device=inputs.device).int() % most,
+    }
+
+
+def conv_error(x: Arguments, extra: float = replay.RING_ERROR) -> Error:
+    """Of one call with the conv. The reference rounds as it does, so a few numbers may flip."""
+    exact = x | {name: x[name].clone() for name in (*POOLS, "conv_state")}
+    exact["out"] = x["out"].double()
+    verify.reference.verify_tokens(**exact)
+    extra += torch.finfo(x["mixed_qkv"].dtype).eps * (2 if INTERPRETED else 1)
+    found = worst_head_error(verify.verify_tokens(**x), exact["out"], 1, extra)
+    return found if x["conv_state"].equal(exact["conv_state"]) else found._replace(value=torch.inf)
 
 
 def accept(x: Arguments, accepted: Tensor | int) -> None:
@@ -193,7 +213,19 @@ class Verify(DeltaRuleOperation):
             worst_head_error(x["state"], exact["state"], 2, extra),
         )
         few = slice(FEW_ROWS)
-        return Outcome(errors, (self.rows.select(few, x, out), x["state"][x["indices"][few]]))
+        first_rows = self.rows.select(few, x, out), x["state"][x["indices"][few]]
+        with_conv = conv_error(self._with_conv(variant, layer, min(rows, FEW_ROWS), device), extra)
+        return Outcome(errors if with_conv.passed else (with_conv, errors[1]), first_rows)
+
+    def _with_conv(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
+        conv = conv_arguments(Inputs(layer, device), batch)
+        return self.arguments(variant, layer, batch, device) | conv
+
+    def call_count(self, layer: Layer) -> int:
+        return 2
+
+    def call_to_compile(self, variant: Variant, layer: Layer, number: int) -> Arguments:
+        return (self._with_conv if number else self.arguments)(variant, layer, 2, "cpu")
 
     def companions(self, variant: Variant, layer: Layer) -> dict[Launcher[Any], Callable[[], Any]]:
         """The fold, once for a layer. A folder would give CPU tensors no table of layers."""

@@ -2,7 +2,7 @@
 
     decode step       deferred_step, or decode_step for a small batch, or the host
     mixed step        prefill_step or the host for the prompts, then the decoding rows
-    speculative step  the host's conv and verify_tokens, then the prompts
+    speculative step  verify_tokens with its own conv or the host's, then the prompts
 
 The host and the kernels without rings read a plain state. Where writes are deferred, the slots
 that they get were folded before the step.
@@ -10,7 +10,7 @@ that they get were folded before the step.
 
 import functools
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -35,9 +35,7 @@ Plan = TypeVar("Plan")
 class _FusedPlan:
     workspace: Tensor  # has a row for each row of the largest batch that is fused
     with_norm: bool
-    # Our projection writes no state, so behind it the step may load its own early. Unreviewed code
-    # might launch something between the two.
-    may_prefetch: bool
+    may_prefetch: bool  # behind our projection, which writes no state
 
 
 @dataclass
@@ -61,6 +59,7 @@ class LayerCore:
         # Each is made once, outside any capture, and compiles all that it may launch.
         self.fused: _FusedPlan | None = None
         self.lean: _LeanPlan | None = None
+        self.draft_workspace: Tensor | None = None  # for the conv in `verify_tokens`
         self._has_planned_fused = self._has_planned_lean = False
         self.expects_our_projection = False  # in some steps, as the kernel before it
         self.follows_our_projection = False  # in this one
@@ -69,6 +68,7 @@ class LayerCore:
         if not self._has_planned_lean and not in_capture(x.out):
             self._has_planned_lean = True
             self.lean = _unless_refused(LEAN_STEP, attempt(LEAN_STEP, self._plan_lean, x))
+            self.draft_workspace = attempt(FUSED_STEP, self._plan_draft_conv, x)
         if step.drafts and self.rings:
             self._speculative_step(self.rings, step.drafts, step.prompts, x)
         elif step.prompts and not step.drafts:
@@ -103,8 +103,11 @@ class LayerCore:
     ) -> None:
         norm = self.layer.norm(x) if not prompts and self._norm_is_ours() else Norm()
         drafted = x.at(drafts.tokens) if prompts else x
-        convolved = drafted._replace(qkv=self.layer.convolve_drafts(drafted.qkv))
-        self._verify(rings, drafts, convolved, norm)
+        if attempt(FUSED_STEP, self._convolves_too, drafts):
+            self._verify(rings, drafts, x, norm, self.draft_workspace)
+        else:
+            convolved = drafted._replace(qkv=self.layer.convolve_drafts(drafted.qkv))
+            self._verify(rings, drafts, convolved, norm)
         if norm:
             self.layer.skip_norm()
         if not prompts:
@@ -138,6 +141,10 @@ class LayerCore:
         stays = checks.is_needed(FUSED_NORM) or self.layer.why_norm_stays
         return not (stays or self.layer.norm_is_in_a_graph())
 
+    def _trusts_our_projection(self) -> bool:
+        """Unreviewed code might launch something between it and the core."""
+        return self.expects_our_projection and not STATES.unreviewed
+
     def _why_uncomparable(self, feature: Feature) -> str | None:
         has_more = checks.is_needed(feature) and not self.rings and len(self.layer.cache()) > 2
         return "a slot holds more than a conv's history and a state" if has_more else None
@@ -159,8 +166,18 @@ class LayerCore:
             **norm,
         )
 
-    def _verify(self, rings: Rings, drafts: Drafts, x: Activations, norm: Norm) -> None:
+    def _verify(
+        self,
+        rings: Rings,
+        drafts: Drafts,
+        x: Activations,
+        norm: Norm,
+        workspace: Tensor | None = None,
+    ) -> None:
+        """With a workspace, it runs the conv too."""
         layer = self.layer
+        conv: dict[str, Any] = {"workspace": workspace, "num_accepted_tokens": drafts.accepted}
+        conv = {} if workspace is None else {**conv, **layer.conv()}
         kernels.verify_tokens(
             *x[:3],
             out=x.out,
@@ -172,7 +189,25 @@ class LayerCore:
             **layer.rings(),
             **layer.trackers(),
             **norm,
+            **conv,
         )
+
+    def _plan_draft_conv(self, x: Activations) -> Tensor | None:
+        """Only behind our projections, where the host's conv would break the chain of launches."""
+        rings, facts = self.rings, self.layer.facts
+        if not (rings and rings.window and self._trusts_our_projection() and facts.has_silu):
+            return None
+        zeros = x.out.new_zeros(2, dtype=torch.int32)
+        workspace = zeros.new_zeros(kernels.linear.schedules.MOST_TOKENS, facts.shape.H)
+        padding = Drafts(zeros[:1] + PADDING, zeros, accepted=zeros[:1])
+        self._verify(rings, padding, x.at(slice(1)), self.layer.norm(x.at(slice(1))), workspace)
+        return workspace
+
+    def _convolves_too(self, drafts: Drafts) -> bool:
+        workspace = self.draft_workspace
+        if not self.follows_our_projection or workspace is None or drafts.accepted is None:
+            return False
+        return len(drafts.slots) <= len(workspace) and self.layer.may_bypass(FUSED_STEP)
 
     def try_rings(self, rings: Rings, x: Activations) -> None:
         """Launches all that they need on a row of padding, and raises what that raises."""
@@ -252,7 +287,7 @@ class LayerCore:
             return UNMEASURED
         workspace = like.new_zeros(rows, facts.shape.H, dtype=torch.int32)
         padding = Decodes(1, like.new_full((1,), PADDING), None)
-        may_prefetch = self.expects_our_projection and not STATES.unreviewed
+        may_prefetch = self._trusts_our_projection()
         try:
             for prefetch in {False, may_prefetch}:  # each is a kernel of its own
                 self._decode(padding, x, workspace, with_norm, prefetch)

@@ -54,6 +54,7 @@ class Drafts(NamedTuple):
     starts: Tensor
     tokens: Tokens = slice(None)
     prompt_tokens: Tokens = slice(0)
+    accepted: Tensor | None = None  # of each row's last step. Only where the step has no prompt.
 
 
 class Step(NamedTuple):

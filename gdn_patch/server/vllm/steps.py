@@ -56,7 +56,10 @@ def _drafts(metadata: Any) -> Drafts:
     rows, end = metadata.num_spec_decodes, metadata.num_spec_decode_tokens
     slots, starts = metadata.spec_state_indices_tensor[:rows, 0], metadata.spec_query_start_loc
     is_draft = getattr(metadata, "spec_sequence_masks_cpu", None)
-    if not metadata.num_prefills or (is_draft is not None and is_draft[:rows].all()):
+    if not metadata.num_prefills:
+        accepted = metadata.num_accepted_tokens[:rows]
+        return Drafts(slots, starts[: rows + 1], slice(end), slice(end, None), accepted)
+    if is_draft is not None and is_draft[:rows].all():
         return Drafts(slots, starts[: rows + 1], slice(end), slice(end, None))
     return Drafts(slots, starts[: rows + 1], metadata.spec_token_indx, metadata.non_spec_token_indx)
 

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ... import layout
 from ...delta_rule.layout import (
     MAX_RING_LENGTH,
     SCALED_RING_DTYPES,
+    check_conv,
     check_half_reads,
     check_norm,
     check_packed_row,
@@ -20,6 +22,7 @@ from ...schedule import Gpu, padded, power_of_2
 from ..products import product_arguments
 from ..schedule import MAX_TOKENS, Schedule
 from . import reference, schedules
+from .conv import Conv
 from .kernel import gdn_decode_verify_kernel
 
 
@@ -40,6 +43,12 @@ class _Call(NamedTuple):
     ring_count: Tensor
     z: Tensor  # if `has_norm`
     norm_weight: Tensor
+    convolved: Tensor | None  # scratch
+    conv_state: Tensor | None
+    conv_weight: Tensor | None
+    conv_bias: Tensor | None
+    num_accepted_tokens: Tensor | None
+    workspace: Tensor | None
     scale: float
     norm_eps: float
     gate: str
@@ -57,6 +66,23 @@ def check_window(window: int, most_tokens: int) -> None:
             f"{MAX_TOKENS} tokens but no more than the window, got a window of {window} and room "
             f"for {most_tokens}"
         )
+
+
+def _checked_conv(call: _Call, H: int, N: int, room: int) -> Conv | None:
+    history, weight = call.conv_state, call.conv_weight
+    accepted, workspace, device = call.num_accepted_tokens, call.workspace, call.state.device
+    if all(x is None for x in (history, weight, call.conv_bias, accepted, workspace)):
+        return None
+    if history is None or weight is None or accepted is None or workspace is None:
+        raise ValueError(
+            "the conv: expected `conv_state`, `conv_weight` and `num_accepted_tokens`, got a part"
+        )
+    width = check_conv(history, weight, call.conv_bias, call.state, call.mixed_qkv.shape[1])
+    layout.check_per_row("num_accepted_tokens", accepted, N, device, may_be_longer=True)
+    used = workspace[:N] if workspace.ndim else workspace
+    layout.expect("workspace", used, {"N": N, "H": H}, device, dense_from=0, dtypes=(torch.int32,))
+    strides = history.stride(1), history.stride(2), weight.stride(0), weight.stride(1)
+    return Conv(width, history.shape[2], *strides, reference.most_tokens(room, history, weight))
 
 
 def _plan(gpu: Gpu, call: _Call) -> Plan:
@@ -78,6 +104,10 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     check_norm(z, norm_weight, call.gate, T, state)
     if call.half_reads:
         check_half_reads(call.mixed_qkv.dtype, state.dtype, K)
+    conv = _checked_conv(call, shape.H, N, R - window)
+
+    def stride(tensor: Tensor | None) -> int:
+        return 0 if tensor is None else tensor.stride(0)
 
     def launch(schedule: Schedule) -> Launch:
         arguments = dict(
@@ -94,6 +124,9 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             ring_start_stride=call.ring_start.stride(0),
             ring_count_stride=call.ring_count.stride(0),
             z_stride=call.z.stride(0),
+            convolved_stride=stride(call.convolved),
+            history_stride=stride(call.conv_state),
+            accepted_stride=stride(call.num_accepted_tokens),
             tokens=T,
             first_slot=call.first_slot,
             slots=len(state),
@@ -105,6 +138,8 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             V=V,
             R=R,
             WINDOW=window,
+            MOST=conv.tokens if conv else R - window,
+            CONV=conv,
             L2_NORM=bool(call.use_qk_l2norm_in_kernel),
             TOKENS=max(power_of_2(R - window), 4),
             RING=padded(window),
@@ -113,17 +148,18 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         return Launch(schedule, N * HV if T else 0, arguments)
 
     variant = schedules.HALF_READS if call.half_reads else schedules.FULL_READS
-    return plan_from(variant.schedules(shape, gpu), N * HV, launch)
+    return plan_from(variant.schedules(shape, gpu), N * HV, launch)._replace(compiles_slowly=True)
 
 
 def _on_cpu(call: _Call) -> None:
     named = call._asdict()
     if not named.pop("has_norm"):
         named["z"] = None
+    del named["convolved"]
     reference.verify_tokens(**named)
 
 
-_WRITTEN = ("state", "d_cache", "k_cache", "g_cache", "out")
+_WRITTEN = ("state", "d_cache", "k_cache", "g_cache", "out", "convolved", "conv_state", "workspace")
 launcher = Launcher("verify_tokens", gdn_decode_verify_kernel, _Call, _plan, _on_cpu, _WRITTEN)
 
 
@@ -152,6 +188,11 @@ def verify_tokens(
     norm_eps: float = 1e-6,
     gate: str = "silu",
     use_qk_l2norm_in_kernel: bool = True,
+    conv_state: Tensor | None = None,
+    conv_weight: Tensor | None = None,
+    conv_bias: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    workspace: Tensor | None = None,
 ) -> Tensor:
     """Run each row's tokens from its slot's checkpoint and ring, and append them to the ring.
 
@@ -165,7 +206,7 @@ def verify_tokens(
     The arguments that are not listed are `decode_step`'s.
 
     Args:
-        mixed_qkv: [T, 2*H*K + HV*V], after the conv.
+        mixed_qkv: [T, 2*H*K + HV*V]. It is after the conv, unless `conv_state` is given.
         d_cache, k_cache, g_cache: [slots, HV, R, V] and [slots, H, R, K], both fp16 or both fp32,
             and fp32 [slots, HV, R]. What they hold is for this function and `RingFolder` alone.
         out: [T, HV, V]. Rows outside `cu_seqlens` are left alone.
@@ -177,6 +218,11 @@ def verify_tokens(
         half_reads: as in `fused_recurrent_gated_delta_rule_replayssm`. A slot is split exactly
             while its count is above 0, so accept at least one token of a row that has any.
         use_qk_l2norm_in_kernel: as in the packed function.
+        conv_state: [slots, D, width - 2 + a row's most tokens]. Turns on the conv with SiLU, whose
+            result is rounded to `mixed_qkv`'s dtype. The history keeps all of this step's inputs.
+        num_accepted_tokens: [>= N], needed with it: how many of the row's last step count. It
+            is 1 for a history that `decode_step` or `prefill_step` left.
+        workspace: as in `decode_step`, of [>= N, H].
 
     Returns:
         `out`.
@@ -191,5 +237,13 @@ def verify_tokens(
     rows = indices, cu_seqlens, ring_start, ring_count
     options: tuple = float(scale), float(norm_eps), gate, given, window, first_slot, half_reads
     options += (use_qk_l2norm_in_kernel,)
-    launcher(_Call(*tensors, *rows, *norm, *options))
+    convolved = None
+    if conv_state is not None:
+        convolved = mixed_qkv.new_empty(mixed_qkv.shape)
+        if workspace is None:
+            workspace = indices.new_zeros(
+                *indices.shape[:1], *k_cache.shape[1:2], dtype=torch.int32
+            )
+    conv = convolved, conv_state, conv_weight, conv_bias, num_accepted_tokens, workspace
+    launcher(_Call(*tensors, *rows, *norm, *conv, *options))
     return out

@@ -19,6 +19,7 @@ from ..entries import (
     scaled_decay,
 )
 from ..products import pairs, products
+from .conv import convolve_head
 
 
 @triton.jit
@@ -50,6 +51,7 @@ def _solve(sums: tl.tensor, effects: tl.tensor) -> tl.tensor:
         *("starts_ptr", "ring_start_ptr", "ring_count_ptr", "norm_weight_ptr", "a_stride"),
         *("b_stride", "g_ring_stride", "indices_stride", "starts_stride", "ring_start_stride"),
         *("ring_count_stride", "tokens", "first_slot", "slots", "has_norm", "silu_gate"),
+        *("accepted_ptr", "arrivals_ptr", "accepted_stride"),
     ]
 )
 def gdn_decode_verify_kernel(
@@ -69,6 +71,12 @@ def gdn_decode_verify_kernel(
     ring_count_ptr: tl.tensor,
     z_ptr: tl.tensor,
     norm_weight_ptr: tl.tensor,
+    convolved_ptr: tl.tensor | None,
+    history_ptr: tl.tensor | None,
+    weight_ptr: tl.tensor | None,
+    bias_ptr: tl.tensor | None,
+    accepted_ptr: tl.tensor | None,
+    arrivals_ptr: tl.tensor | None,
     scale: tl.float32,
     norm_eps: tl.float32,
     qkv_stride: tl.int64,
@@ -84,6 +92,9 @@ def gdn_decode_verify_kernel(
     ring_start_stride: tl.int64,
     ring_count_stride: tl.int64,
     z_stride: tl.int64,
+    convolved_stride: tl.int64,
+    history_stride: tl.int64,
+    accepted_stride: tl.int64,
     tokens: tl.int32,
     first_slot: tl.int64,
     slots: tl.int64,
@@ -95,6 +106,8 @@ def gdn_decode_verify_kernel(
     V: tl.constexpr,
     R: tl.constexpr,
     WINDOW: tl.constexpr,
+    MOST: tl.constexpr,  # tokens in a row
+    CONV: tl.constexpr,
     L2_NORM: tl.constexpr,
     HALF_READS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -115,6 +128,9 @@ def gdn_decode_verify_kernel(
     state [slots, HV, V, K]      indices [N]   starts [N + 1]   ring_start, ring_count [slots]
     d_ring [slots, HV, R, V]     k_ring [slots, H, R, K]        g_ring [slots, HV, R]
 
+    With a conv, convolved = SiLU(conv(history, qkv)) takes the place of qkv (conv.py).
+    convolved [tokens, D]    history [slots, D, length]    accepted [N]    arrivals [N, H]
+
     A program takes a whole value head, as an entry's scale and the norm both span one. The
     entries are scaled (rings/entries.py). New ones never land on one that is being read.
     """
@@ -133,7 +149,7 @@ def gdn_decode_verify_kernel(
     first = first.to(tl.int64)
     live = is_live(slot, first_slot, slots)
     out_ptr += first * out_stride + head * V
-    if live & (n > 0) & (n <= R - WINDOW):
+    if live & (n > 0) & (n <= MOST):
         start = tl.load(ring_start_ptr + slot * ring_start_stride)
         count = tl.load(ring_count_ptr + slot * ring_count_stride)
         state_ptr += slot * state_stride + head * V * K
@@ -141,6 +157,19 @@ def gdn_decode_verify_kernel(
         k_ring_ptr += slot * k_ring_stride + key_head * R * K
         g_ring_ptr += slot * g_ring_stride + head * R
         qkv_ptr += first * qkv_stride
+        if history_ptr is not None:
+            convolved_ptr += first * convolved_stride
+            keys = tl.arange(0, PADDED_K)
+            skipped = tl.load(accepted_ptr + row * accepted_stride) - 1
+            convolve_head(
+                (qkv_ptr, qkv_stride), (convolved_ptr, convolved_stride),
+                history_ptr + slot * history_stride,
+                within(skipped, 0, CONV.length - CONV.width + 1),
+                weight_ptr, bias_ptr, arrivals_ptr + row * H + key_head,
+                (key_head * K + keys, (H + key_head) * K + keys, 2 * H * K + head * V + rows),
+                (keys < K, keys < K, rows < V), n, HV // H, CONV,
+            )  # fmt: skip
+            qkv_ptr, qkv_stride = convolved_ptr, convolved_stride
         columns_ptr = qkv_ptr + token * qkv_stride + tl.where(is_k, H + key_head, key_head) * K
         columns_ptr, real = columns_ptr[:, None], (token < n)[:, None]
         outputs = (rows[:, None] < V) & (own[None, :] < n)

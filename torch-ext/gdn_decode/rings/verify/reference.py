@@ -6,6 +6,7 @@ from torch import Tensor
 from ...delta_rule.reference import (
     Token,
     arithmetic,
+    conv_step,
     gated_norm,
     join_halves,
     prepare_token,
@@ -14,6 +15,27 @@ from ...delta_rule.reference import (
     split_halves,
     with_entries,
 )
+
+
+def most_tokens(room: int, conv_state: Tensor | None, conv_weight: Tensor | None) -> int:
+    """Of a row, with this room in the rings."""
+    if conv_state is None or conv_weight is None:
+        return room
+    return min(room, conv_state.shape[2] - conv_weight.shape[1] + 2)
+
+
+def _convolve_row(
+    qkv: Tensor, history: Tensor, accepted: int, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Updates `history`."""
+    kept, found = weight.shape[1] - 1, []
+    skipped = min(max(accepted - 1, 0), history.shape[1] - kept)
+    window = history[:, skipped : skipped + kept].clone()
+    history[:, : kept - 1 + len(qkv)] = torch.cat([window[:, 1:], qkv.T], 1)
+    for token in qkv:
+        convolved, window = conv_step(token, window, weight, bias)
+        found.append(convolved)
+    return torch.stack(found)
 
 
 @torch.no_grad()
@@ -42,16 +64,30 @@ def verify_tokens(
     norm_eps: float = 1e-6,
     gate: str = "silu",
     use_qk_l2norm_in_kernel: bool = True,
+    conv_state: Tensor | None = None,
+    conv_weight: Tensor | None = None,
+    conv_bias: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    workspace: Tensor | None = None,
 ) -> Tensor:
     (_, H, R, K), dtype = k_cache.shape, arithmetic(state)
+    starts, rows = cu_seqlens.clamp(0, len(out)).tolist(), {}
+    for row, (slot, first, end) in enumerate(
+        zip(indices.tolist(), starts, starts[1:], strict=False)
+    ):
+        live = first_slot <= slot < len(state)
+        if live and 0 < end - first <= most_tokens(R - window, conv_state, conv_weight):
+            rows[row] = slot, first, end
+        else:
+            out[first:end] = torch.nan if live else 0
+    if conv_state is not None and conv_weight is not None and num_accepted_tokens is not None:
+        mixed_qkv = mixed_qkv.clone()
+        for row, (slot, first, end) in rows.items():
+            conv = conv_state[slot], int(num_accepted_tokens[row]), conv_weight, conv_bias
+            mixed_qkv[first:end] = _convolve_row(mixed_qkv[first:end].to(dtype), *conv)
     tokens = prepare_token(mixed_qkv, a, b, A_log, dt_bias, scale, state, use_qk_l2norm_in_kernel)
     raw_keys = mixed_qkv[:, H * K : 2 * H * K].unflatten(1, (H, K)).to(dtype)
-    starts = cu_seqlens.clamp(0, len(out)).tolist()
-    for slot, first, end in zip(indices.tolist(), starts, starts[1:], strict=False):
-        live = first_slot <= slot < len(state)
-        if not (live and 0 < end - first <= R - window):
-            out[first:end] = torch.nan if live else 0
-            continue
+    for slot, first, end in rows.values():
         start = min(max(int(ring_start[slot]), 0), R - 1)
         count = min(max(int(ring_count[slot]), 0), window)
         rings, checkpoint = (d_cache[slot], k_cache[slot], g_cache[slot]), state[slot]
