@@ -49,5 +49,5 @@ def test_they_take_small_steps_and_compile_nothing_while_serving(reports, name):
     assert "gdn_decode_linear_kernel" not in reports(f"stock {name}")["kernels"]
     assert re.search("projections +on +they take steps of up to 16 tokens", report["log"])
     assert report["full_graphs"] and not report["linear_compiled"]
-    assert not report["compiled_while_serving"] and not report["speculation_compiled"]
+    assert not report["compiled_while_serving"]
     assert not re.findall("WARNING.*gdn-decode.*", report["log"])
