@@ -45,3 +45,10 @@ def test_asking_gives_16_tokens_even_where_they_lost():
     assert not taken() and "not measured faster" in projections.verdict(QWEN, "vllm", SPARK).why
     os.environ["GDN_DECODE_PROJECTIONS"] = "1"
     assert taken() == [1, 2, 3, 4, 5, 8, 16]
+
+
+def test_a_compiled_model_gives_up_only_its_smallest_steps_unless_asked():
+    tune(QWEN, "vllm", (16, True))
+    assert projections.forecast(QWEN, SPARK, True).why == "they take steps of up to 4 tokens"
+    os.environ["GDN_DECODE_PROJECTIONS"] = "1"
+    assert projections.wins_at(QWEN, "vllm", SPARK, True).at(16)

@@ -11,6 +11,9 @@ from ..states import STATES
 
 SWITCH = settings.PROJECTIONS
 TOKENS = kernels.linear.schedules.TOKENS
+# Figures are for a layer that is not compiled. A compiled one is harder to beat, so there we take
+# only the sizes at which our lead is wide.
+MOST_IF_COMPILED = 4
 
 _PROJECTIONS = kernels.linear.schedules.PROJECTIONS
 _HOW_ON = f"on: `tune`, or {SWITCH}=1"
@@ -20,10 +23,13 @@ def is_asked() -> bool:
     return settings.is_on(os.environ, SWITCH)
 
 
-def wins_at(shape: "kernels.linear.schedules.Shape", rival: str, gpu: Gpu) -> Ranges[bool]:
+def wins_at(
+    shape: "kernels.linear.schedules.Shape", rival: str, gpu: Gpu, is_compiled: bool = False
+) -> Ranges[bool]:
     """By tokens. A step is ours only if the kernel that it would run has won."""
     timed = _PROJECTIONS.compared_with(shape, gpu, rival)
-    wins = [(most, is_asked() or bool(timed and timed.at(most))) for most in TOKENS]
+    trusted = MOST_IF_COMPILED if is_compiled else math.inf
+    wins = [(n, is_asked() or bool(timed and timed.at(n) and n <= trusted)) for n in TOKENS]
     return Ranges([*wins, (math.inf, False)])
 
 
@@ -33,8 +39,10 @@ def _taken(wins: Ranges[bool]) -> str:
     return f"{'some ' * has_gaps}steps of up to {most} tokens"
 
 
-def verdict(shape: "kernels.linear.schedules.Shape", rival: str, gpu: Gpu) -> Verdict:
-    if True in (wins := wins_at(shape, rival, gpu)).values:
+def verdict(
+    shape: "kernels.linear.schedules.Shape", rival: str, gpu: Gpu, is_compiled: bool = False
+) -> Verdict:
+    if True in (wins := wins_at(shape, rival, gpu, is_compiled)).values:
         return Verdict("on", f"they take {_taken(wins)}", f"off: {SWITCH}=0")
     if _PROJECTIONS.compared_with(shape, gpu, rival):
         return Verdict("off", UNMEASURED, f"on: {SWITCH}=1")
@@ -46,12 +54,14 @@ def _rival(shape: "kernels.linear.schedules.Shape") -> str | None:
     return None if shape.weights.itemsize == 1 else STATES.host.package
 
 
-def forecast(shape: "kernels.linear.schedules.Shape", gpu: Gpu) -> Verdict:
+def forecast(
+    shape: "kernels.linear.schedules.Shape", gpu: Gpu, is_compiled: bool = False
+) -> Verdict:
     if rival := _rival(shape):
-        return verdict(shape, rival, gpu)
+        return verdict(shape, rival, gpu, is_compiled)
     rivals = [rival for entry in _PROJECTIONS.figures(shape, gpu) for rival in entry.hosts]
     for rival in (*rivals, "a kernel whose layout they read"):
-        if True in (wins := wins_at(shape, rival, gpu)).values:
+        if True in (wins := wins_at(shape, rival, gpu, is_compiled)).values:
             return Verdict("undecided", f"they take {_taken(wins)} if the layers get {rival}")
     return Verdict("off", UNMEASURED if rivals else f"{NO_FIGURES} and these sizes", _HOW_ON)
 

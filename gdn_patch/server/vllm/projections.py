@@ -45,6 +45,11 @@ class _Site:
 SITES: "weakref.WeakKeyDictionary[Any, _Site]" = weakref.WeakKeyDictionary()  # by layer
 
 
+def _is_compiled(config: Any) -> bool:
+    """Of the models that we serve, vLLM compiles only this one."""
+    return host.model_type(config) == names.QWEN3_NEXT_TYPE
+
+
 def _unserved_setting(config: Any, gpu: Gpu | None) -> str | None:
     offload, kernel = config.offload_config, config.kernel_config
     is_chosen = kernel.linear_backend != "auto" or getattr(kernel, "linear_backend_per_quant", None)
@@ -60,7 +65,7 @@ def _unserved_setting(config: Any, gpu: Gpu | None) -> str | None:
         f"you chose a linear backend. {overriding}": is_chosen and unasked,
         f"they are timed only in CUDA graphs. {overriding}": has_no_graphs and unasked,
     }
-    if host.model_type(config) == names.QWEN3_NEXT_TYPE:
+    if _is_compiled(config):
         compilation, is_amd = config.compilation_config, gpu is not None and gpu.backend == "hip"
         given |= {
             "in Qwen3-Next they need reviewed code": checks.is_needed(PROJECTIONS),
@@ -96,7 +101,7 @@ def _decide(site: _Site, layer: Any, like: Tensor) -> None:
     if isinstance(shape := _shape(site.config, gpu), str):
         raise UnreadableError(shape)
     parts = read(layer)
-    wins = policy.wins_at(shape, parts.rival, gpu)
+    wins = policy.wins_at(shape, parts.rival, gpu, _is_compiled(site.config))
     if True in wins.values:
         try:
             decoder_layer.compile_for(layer, parts, like)
@@ -160,11 +165,11 @@ def decide(start: Start, gpu: Gpu | None) -> Verdict | None:
     if gpu is None:
         return UNDECIDED
     if not start.is_running:
-        return policy.forecast(shape, gpu)
+        return policy.forecast(shape, gpu, _is_compiled(start.config))
     ours = [
         site for site in SITES.values() if site.config.model_config is start.config.model_config
     ]
     site = max(ours, key=lambda x: (True in x.wins.values, x.is_decided), default=_Site(None))
     if not site.rival:
         return Verdict("off", site.why_not, warns=policy.is_asked())
-    return policy.verdict(shape, site.rival, gpu)
+    return policy.verdict(shape, site.rival, gpu, _is_compiled(start.config))
