@@ -47,19 +47,21 @@ class ScreenedHead:
         Returns:
             The values as fp32 [B, k], and their ids as int64.
         """
-        return self._best(self._bytes, x, k, bias)
+        check_sizes(x, k, len(self.weight))
+        values = self.weight.new_empty(x.shape[0], k, dtype=torch.float32)
+        return values, self._best(self._bytes, x, k, bias, values)
 
     def draft(self, x: Tensor) -> Tensor:
         """Each token's best id, as int64 [B]. Now and then it gives a lesser one."""
         if self._nibbles is None:
             raise ValueError("`draft`: this head was built with drafts=False")
-        return self._best(self._nibbles, x, 1, None)[1][:, 0]
+        check_sizes(x, 1, len(self.weight))
+        return self._best(self._nibbles, x, 1, None, None)[:, 0]
 
-    def _best(self, copy: Copy, x: Tensor, k: int, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        check_sizes(x, k, len(self.weight))
-        new, B = self.weight.new_empty, x.shape[0]
-        values, ids = new(B, k, dtype=torch.float32), new(B, k, dtype=torch.int64)
-        written = values, ids, new(self._scratch.size(B), dtype=torch.int32)
-        is_draft = copy.rows.shape[0] == 1
-        launcher(Call(x, self.weight, self._columns, *copy, bias, *written, is_draft))
-        return values, ids
+    def _best(
+        self, copy: Copy, x: Tensor, k: int, bias: Tensor | None, values: Tensor | None
+    ) -> Tensor:
+        ids = self.weight.new_empty(x.shape[0], k, dtype=torch.int64)
+        scratch = self.weight.new_empty(self._scratch.size(x.shape[0]), dtype=torch.int32)
+        launcher(Call(x, self.weight, self._columns, *copy, bias, values, ids, scratch))
+        return ids

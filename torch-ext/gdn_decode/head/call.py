@@ -34,10 +34,9 @@ class Call(NamedTuple):
     tiles: Tensor
     rows: Tensor
     bias: Tensor | None
-    values: Tensor
+    values: Tensor | None  # None for drafts
     ids: Tensor
     scratch: Tensor
-    is_draft: bool
 
 
 def check_weight(weight: Tensor) -> None:
@@ -74,15 +73,16 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
     _check(call)
     (V, C), (B, k) = call.weight.shape, call.ids.shape
     scratch, scorers = scratch_for(V, C), 2 if gpu.interpreted else _SCORERS
+    is_draft = call.values is None
     known = dict(
         B=B,
         k=k,
-        kept=SHORTLIST if call.is_draft else k,
+        kept=SHORTLIST if is_draft else k,
         x_stride=call.x.stride(0),
         bias_stride=0 if call.bias is None else call.bias.stride(0),
         V=V,
         C=C,
-        BITS=4 if call.is_draft else 8,
+        BITS=4 if is_draft else 8,
         IN_PTX=gpu.backend == "cuda",
         WEIGHT_STRIDE=call.weight.stride(0),
         SCORERS=scorers,
@@ -105,7 +105,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         own = dict(ROWS=schedule.rows, DEPENDENT_LAUNCH=schedule.dependent_launch)
         return launch(gdn_decode_head_screen_kernel, schedule, -(-V // schedule.rows), **own)
 
-    ladder = (DRAFT if call.is_draft else TOPK).schedules(Shape(V, C), gpu)
+    ladder = (DRAFT if is_draft else TOPK).schedules(Shape(V, C), gpu)
     span = power_of_2(scratch.width)
     before = [
         fixed(gdn_decode_head_round_kernel, B, min(span // 256, 8), SPAN=span),
@@ -120,8 +120,9 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
 
 def _on_cpu(call: Call) -> None:
     values, ids = reference.head_topk(call.x, call.weight, call.ids.shape[1], call.bias)
-    call.values.copy_(values)
     call.ids.copy_(ids)
+    if call.values is not None:
+        call.values.copy_(values)
 
 
 launcher = Launcher(

@@ -73,7 +73,7 @@ def gdn_decode_head_score_kernel(
 
 @triton.jit(do_not_specialize=["values_ptr", "ids_ptr", "k"])
 def gdn_decode_head_pick_kernel(
-    values_ptr: tl.tensor,
+    values_ptr: tl.tensor | None,
     ids_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
     k: tl.int32,
@@ -98,7 +98,8 @@ def gdn_decode_head_pick_kernel(
     own = own // TURN * SCORERS * TURN + own % TURN
     for rank in range(k):
         best = tl.max(bests)
-        tl.store(values_ptr + token * k + rank, float_of((best >> 32).to(tl.int32)))
+        if values_ptr is not None:
+            tl.store(values_ptr + token * k + rank, float_of((best >> 32).to(tl.int32)))
         tl.store(ids_ptr + token * k + rank, (best >> SCORER_BITS & _LAST_ID) ^ _LAST_ID)
         place = own + (best & (SCORERS - 1)).to(tl.int32) * TURN
         keys = tl.load(keys_ptr + place, place < tl.cdiv(count, TURN) * TURN, _NO_KEY)
