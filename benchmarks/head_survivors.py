@@ -2,7 +2,7 @@
 
     pip install -e . && python benchmarks/head_survivors.py HuggingFaceTB/SmolLM2-360M > out.json
 
-It needs transformers. Without a GPU, set TRITON_INTERPRET=1 and allow ten minutes.
+It needs transformers. Without a GPU, set TRITON_INTERPRET=1 and allow a quarter of an hour.
 """
 
 import argparse
