@@ -13,7 +13,7 @@ from gdn_decode.head.schedules import MOST_TOKENS, Shape
 from ...hosts.vllm import names
 from ..model import Choice, short_name
 
-# About the share of a trained head's rows that survive a screen for the best 20: docs/performance.md
+# Near the shares of a trained head's rows that survive for the best 20: docs/performance.md
 USUAL_SHARE, HIGH_SHARE = 0.0035, 0.0095
 
 _MOST_INTERPRETED = 1 << 22  # weights. More on a CPU serve only to compile for them.
