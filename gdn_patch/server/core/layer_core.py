@@ -10,7 +10,7 @@ that they get were folded before the step.
 
 import functools
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,18 @@ from ..states import STATES
 from . import decoding, layer_checks
 from . import prompts as prompts_policy
 from .rings import Rings
-from .views import PADDING, Activations, Decodes, Drafts, Layer, Norm, Prompts, Rows, Step
+from .views import (
+    PADDING,
+    Activations,
+    Decodes,
+    DraftConv,
+    Drafts,
+    Layer,
+    Norm,
+    Prompts,
+    Rows,
+    Step,
+)
 
 Plan = TypeVar("Plan")
 
@@ -176,8 +187,9 @@ class LayerCore:
     ) -> None:
         """With a workspace, it runs the conv too."""
         layer = self.layer
-        conv: dict[str, Any] = {"workspace": workspace, "num_accepted_tokens": drafts.accepted}
-        conv = {} if workspace is None else {**conv, **layer.conv()}
+        conv: DraftConv = {}
+        if workspace is not None:
+            conv = {**layer.conv(), "workspace": workspace, "num_accepted_tokens": drafts.accepted}
         kernels.verify_tokens(
             *x[:3],
             out=x.out,

@@ -108,6 +108,16 @@ class Trackers(TypedDict):
     ring_count: Tensor
 
 
+class DraftConv(TypedDict, total=False):
+    """Empty where the host has run the conv."""
+
+    conv_state: Tensor
+    conv_weight: Tensor
+    conv_bias: Tensor | None
+    num_accepted_tokens: Tensor | None
+    workspace: Tensor
+
+
 class Norm(TypedDict, total=False):
     z: Tensor
     norm_weight: Tensor
