@@ -29,6 +29,11 @@ class Outcome(NamedTuple):
         return all(error.passed for error in self.errors)
 
 
+def worst_of(errors: Sequence[Error]) -> Error:
+    """One that fails comes first, as a NaN is no larger than any value."""
+    return max(errors, key=lambda error: (not error.passed, error.value))
+
+
 def error_limit(dtype: torch.dtype) -> float:
     """One rounding to `dtype`, after arithmetic that is good to a few ulps of fp32."""
     truncates = INTERPRETED and dtype == torch.bfloat16

@@ -47,6 +47,14 @@ class Launch(NamedTuple):
     # One of an operation's several. It names the call's tensors that it takes FIELD_ptr.
     kernel: Any = None
 
+    @classmethod
+    def of(
+        cls, kernel: Any, schedule: AnySchedule, programs: int, known: dict[str, Any]
+    ) -> "Launch":
+        """The kernel takes those of the known arguments that it names."""
+        taken = {name: known[name] for name in kernel.arg_names if name in known}
+        return cls(schedule, programs, taken, kernel)
+
 
 class Plan(NamedTuple):
     chosen: Launch

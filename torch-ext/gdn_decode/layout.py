@@ -3,13 +3,18 @@
 import torch
 from torch import Tensor
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 FLAGS = (torch.bool, torch.int8, torch.uint8, *INTEGERS)
 
 
 class UnsupportedError(ValueError):
     """The arguments agree with each other, but lie outside what the kernels cover."""
+
+
+def row_stride(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.stride(0)
 
 
 def expect(

@@ -13,7 +13,7 @@ from gdn_decode.head.copies import TAME
 from gdn_decode.head.schedules import DRAFT, MOST_TOKENS, TOPK, Schedule
 from gdn_decode.schedule import Gpu, Variant
 
-from ..accuracy import FEW_ROWS, Outcome, worst_head_error
+from ..accuracy import FEW_ROWS, Outcome, worst_head_error, worst_of
 from ..head.layer import HIGH_SHARE, USUAL_SHARE, Layer, chosen_layers, head_and_tokens
 from ..model import Choice
 from ..peers import Stock
@@ -97,8 +97,7 @@ class Head(Operation[Layer]):
         best = exact.topk(ids.shape[1]).values
         scores = exact.gather(1, ids).float(), *values
         errors = [worst_head_error(each, best, 1, self.product_error(layer)) for each in scores]
-        worst = max(errors, key=lambda error: (not error.passed, error.value))
-        return Outcome([worst], [each[:FEW_ROWS] for each in (*values, ids)])
+        return Outcome([worst_of(errors)], [each[:FEW_ROWS] for each in (*values, ids)])
 
     def product_error(self, layer: Layer) -> float:
         """Tensor cores truncate their sums, once for every 16 products."""

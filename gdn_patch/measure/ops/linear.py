@@ -12,7 +12,7 @@ from gdn_decode.launch import gpu_of
 from gdn_decode.linear.schedules import MOST_TOKENS, PROJECTIONS, TOKENS, Schedule
 from gdn_decode.schedule import Gpu, Variant
 
-from ..accuracy import FEW_ROWS, Outcome, worst_head_error
+from ..accuracy import FEW_ROWS, Outcome, worst_head_error, worst_of
 from ..linear.layer import Inputs, Layer, chosen_layers
 from ..linear.stack import stack_of
 from ..model import Choice
@@ -104,8 +104,7 @@ class Linear(Operation[Layer]):
             for outs, exact in zip(found, _exact(layer, batch, device), strict=True)
             for out in outs
         ]
-        worst = max(errors, key=lambda error: (not error.passed, error.value))
-        return Outcome([worst], [found[0][-1][:FEW_ROWS]])
+        return Outcome([worst_of(errors)], [found[0][-1][:FEW_ROWS]])
 
     def bytes_moved(self, variant: Variant, layer: Layer, batch: int) -> int:
         return layer.bytes

@@ -70,8 +70,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
     def launch(kernel: Any, schedule: Schedule, grid: int, **more: int) -> Launch:
         every = known | more | dict(ROWS=schedule.rows, KEYS=schedule.keys, STAGES=schedule.stages)
         every |= dict(DEPENDENT_LAUNCH=schedule.dependent_launch)
-        taken = {name: every[name] for name in kernel.arg_names if name in every}
-        return Launch(schedule, grid, taken, kernel)
+        return Launch.of(kernel, schedule, grid, every)
 
     def prompts(schedule: Schedule) -> Launch:
         tiles = T * group // schedule.rows + min(B, T // (FEW_QUERIES + 1))

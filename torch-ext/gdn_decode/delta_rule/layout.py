@@ -104,6 +104,12 @@ def check_norm(
         expect("norm_weight", norm[1], {"V": V}, state.device, dense_from=0)
 
 
+def check_arrivals(workspace: Tensor, rows: int, H: int, device: torch.device) -> None:
+    """The counters by which a key head's programs learn who replaces its conv history."""
+    used = workspace[:rows] if workspace.ndim else workspace
+    expect("workspace", used, {"B": rows, "H": H}, device, dense_from=0, dtypes=(torch.int32,))
+
+
 def check_conv(
     conv_state: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, channels: int
 ) -> int:

@@ -23,7 +23,6 @@ from .screen import (
 MOST_K, MOST_ROWS, MOST_COLUMNS = 64, 1 << ID_BITS.value, 1 << 14
 SHORTLIST = 64  # rows that a draft scores again, at least
 
-_HALVES = (torch.bfloat16, torch.float16)
 _SCORERS, _TURN, _DEPTH, _GATHERED = 512, 32, 128, 1024
 
 
@@ -41,7 +40,7 @@ class Call(NamedTuple):
 
 def check_weight(weight: Tensor) -> None:
     sides: dict[str, int | None] = {"vocabulary": None, "C": None}
-    layout.expect("weight", weight, sides, weight.device, dense_from=1, dtypes=_HALVES)
+    layout.expect("weight", weight, sides, weight.device, dense_from=1, dtypes=layout.HALVES)
     if not (0 < len(weight) <= MOST_ROWS and 0 < weight.shape[1] <= MOST_COLUMNS):
         raise UnsupportedError(
             f"`weight`: expected 1 to {MOST_ROWS} rows of 1 to {MOST_COLUMNS} columns, "
@@ -79,7 +78,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         k=k,
         kept=SHORTLIST if is_draft else k,
         x_stride=call.x.stride(0),
-        bias_stride=0 if call.bias is None else call.bias.stride(0),
+        bias_stride=layout.row_stride(call.bias),
         V=V,
         C=C,
         BITS=4 if is_draft else 8,
@@ -94,9 +93,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
     )
 
     def launch(kernel: Any, schedule: Schedule, programs: int, **more: Any) -> Launch:
-        every = known | more
-        taken = {name: every[name] for name in kernel.arg_names if name in every}
-        return Launch(schedule, programs if B else 0, taken, kernel)
+        return Launch.of(kernel, schedule, programs if B else 0, known | more)
 
     def fixed(kernel: Any, programs: int, warps: int, stages: int = 1, **more: Any) -> Launch:
         return launch(kernel, Schedule(0, warps, stages, gpu.overlaps_launches), programs, **more)

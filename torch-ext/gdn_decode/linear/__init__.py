@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..launch import Launch, Launcher, Plan
+from ..layout import row_stride
 from ..schedule import SMALLEST_DOT, Gpu
 from . import reference
 from .call import FP8, Call, check, check_addresses
@@ -65,9 +66,6 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
     ladder = PROJECTIONS.for_matrix(len(weight), K, weight.dtype, gpu)
     scale_strides = (0, 0) if call.weight_scale is None else call.weight_scale.stride()
 
-    def stride(tensor: Tensor | None) -> int:
-        return 0 if tensor is None else tensor.stride(0)
-
     def launch(tokens: int) -> Launch:
         schedule = _spread(ladder.at(tokens), tokens, len(weight), gpu)
         tile, side_tile = _tile(schedule, tokens, weight, is_aligned), None
@@ -80,15 +78,15 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
             T=T,
             N=N,
             side_rows=(side_rows := 0 if side is None else len(side)),
-            x_stride=stride(call.x),
-            x_addend_stride=stride(call.x_addend),
-            residual_stride=stride(call.residual),
-            residual_addend_stride=stride(call.residual_addend),
-            out_stride=stride(call.out),
-            side_stride=stride(call.side_out),
+            x_stride=row_stride(call.x),
+            x_addend_stride=row_stride(call.x_addend),
+            residual_stride=row_stride(call.residual),
+            residual_addend_stride=row_stride(call.residual_addend),
+            out_stride=row_stride(call.out),
+            side_stride=row_stride(call.side_out),
             K=K,
-            STRIDES=(stride(weight), *scale_strides),
-            SIDE_STRIDES=(stride(side),),
+            STRIDES=(row_stride(weight), *scale_strides),
+            SIDE_STRIDES=(row_stride(side),),
             NORM=_when_to_divide(call),
             IS_GATED=bool(call.activation),
             TILE=tile,

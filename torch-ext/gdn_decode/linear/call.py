@@ -13,7 +13,6 @@ from .schedules import MOST_TOKENS
 
 FP8, BLOCK = torch.float8_e4m3fn, 128
 
-_HALVES = (torch.bfloat16, torch.float16)
 _MOST_ROWS = _MOST_COLUMNS = 2**30
 
 
@@ -54,7 +53,7 @@ def _check_scale(scale: Tensor | None, weight: Tensor, gpu: Gpu) -> None:
 
 def check(call: Call, gpu: Gpu) -> None:
     x, weight, device = call.x, call.weight, call.x.device
-    layout.expect("x", x, {"T": None, "K": None}, device, dense_from=1, dtypes=_HALVES)
+    layout.expect("x", x, {"T": None, "K": None}, device, dense_from=1, dtypes=layout.HALVES)
     (T, K), own = x.shape, (x.dtype,)
     if T > MOST_TOKENS:
         raise UnsupportedError(f"`x`: expected at most {MOST_TOKENS} tokens, got {T}")

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import Launch, Launcher, Plan
+from ..layout import row_stride
 from ..schedule import Gpu, padded
 from . import reference
 from .call import MOST_CHOSEN, Call, check, scratch_of
@@ -32,9 +33,6 @@ def _fetched(weight: Tensor | None, programs: int) -> int:
 def _arguments(call: Call, shape: Shape) -> dict[str, Any]:
     """Those that no schedule changes. Each kernel takes the ones that it names."""
 
-    def stride(tensor: Tensor | None) -> int:
-        return 0 if tensor is None else tensor.stride(0)
-
     def layouts(prefix: str, experts: Experts) -> dict[str, Any]:
         return {
             f"{prefix}W13": matrix_of(experts.w13, experts.w13_scale, experts.w13_bias),
@@ -44,15 +42,15 @@ def _arguments(call: Call, shape: Shape) -> dict[str, Any]:
 
     return dict(
         T=len(call.x),
-        x_stride=stride(call.x),
-        logits_stride=stride(call.router_logits),
-        padding_stride=stride(call.is_padding),
-        out_stride=stride(call.out),
-        shared_out_stride=stride(call.shared_out),
+        x_stride=row_stride(call.x),
+        logits_stride=row_stride(call.router_logits),
+        padding_stride=row_stride(call.is_padding),
+        out_stride=row_stride(call.out),
+        shared_out_stride=row_stride(call.shared_out),
         E=shape.E,
         C=shape.C,
         TOP=shape.top,
-        ROUTER_STRIDE=stride(call.router_weight),
+        ROUTER_STRIDE=row_stride(call.router_weight),
         IS_GATED=call.shared_gate is not None,
         SCRATCH=scratch_of(call.experts, call.shared, shape.top),
         LOGIT=_LOGITS[reference.logits_dtype(call.x, call.router_weight, call.router_logits)],
@@ -68,8 +66,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
 
     def launch(kernel: Any, schedule: Schedule, programs: int, **more: Any) -> Launch:
         every = known | more | dict(DEPENDENT_LAUNCH=schedule.dependent_launch)
-        taken = {name: every[name] for name in kernel.arg_names if name in every}
-        return Launch(schedule, T * programs, taken, kernel)
+        return Launch.of(kernel, schedule, T * programs, every)
 
     def router(schedule: Schedule) -> Launch:
         rows = 256 if gpu.interpreted else 2

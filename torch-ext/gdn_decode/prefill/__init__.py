@@ -103,9 +103,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     )
 
     def launch(kernel: Any, schedule: Schedule, programs: int, **more: int) -> Launch:
-        given = known | more
-        arguments = {name: given[name] for name in kernel.arg_names if name in given}
-        return Launch(schedule, programs, arguments, kernel)
+        return Launch.of(kernel, schedule, programs, known | more)
 
     def scan(schedule: Schedule) -> Launch:
         rows = min(schedule.rows, scratch.V)

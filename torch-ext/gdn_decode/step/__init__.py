@@ -7,7 +7,13 @@ import triton
 from torch import Tensor
 
 from .. import layout
-from ..delta_rule.layout import check_conv, check_norm, check_packed_row, check_state
+from ..delta_rule.layout import (
+    check_arrivals,
+    check_conv,
+    check_norm,
+    check_packed_row,
+    check_state,
+)
 from ..delta_rule.schedule import Schedule, chunk_width
 from ..launch import Launch, Launcher, Plan, plan_from
 from ..schedule import Gpu
@@ -50,9 +56,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         layout.check_per_row("has_initial_state", resumes, B, device, dtypes=layout.FLAGS)
     width = check_conv(call.conv_state, call.conv_weight, call.conv_bias, state, channels)
     check_norm(z, call.norm_weight, call.gate, B, state)
-    used = call.workspace[:B] if call.workspace.ndim else call.workspace
-    sizes: dict[str, int | None] = {"B": B, "H": shape.H}
-    layout.expect("workspace", used, sizes, device, dense_from=0, dtypes=(torch.int32,))
+    check_arrivals(call.workspace, B, shape.H, device)
 
     def launch(schedule: Schedule) -> Launch:
         if call.prefetch_state and gpu.overlaps_launches:

@@ -9,6 +9,7 @@ from ... import layout
 from ...delta_rule.layout import (
     MAX_RING_LENGTH,
     SCALED_RING_DTYPES,
+    check_arrivals,
     check_conv,
     check_half_reads,
     check_norm,
@@ -17,7 +18,7 @@ from ...delta_rule.layout import (
     check_state,
 )
 from ...launch import Launch, Launcher, Plan, plan_from
-from ...layout import UnsupportedError
+from ...layout import UnsupportedError, row_stride
 from ...schedule import Gpu, padded, power_of_2
 from ..products import product_arguments
 from ..schedule import MAX_TOKENS, Schedule
@@ -79,8 +80,7 @@ def _checked_conv(call: _Call, H: int, N: int, room: int) -> Conv | None:
         )
     width = check_conv(history, weight, call.conv_bias, call.state, call.mixed_qkv.shape[1])
     layout.check_per_row("num_accepted_tokens", accepted, N, device, may_be_longer=True)
-    used = workspace[:N] if workspace.ndim else workspace
-    layout.expect("workspace", used, {"N": N, "H": H}, device, dense_from=0, dtypes=(torch.int32,))
+    check_arrivals(workspace, N, H, device)
     strides = history.stride(1), history.stride(2), weight.stride(0), weight.stride(1)
     return Conv(width, history.shape[2], *strides, reference.most_tokens(room, history, weight))
 
@@ -106,9 +106,6 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         check_half_reads(call.mixed_qkv.dtype, state.dtype, K)
     conv = _checked_conv(call, shape.H, N, R - window)
 
-    def stride(tensor: Tensor | None) -> int:
-        return 0 if tensor is None else tensor.stride(0)
-
     def launch(schedule: Schedule) -> Launch:
         arguments = dict(
             qkv_stride=call.mixed_qkv.stride(0),
@@ -124,9 +121,9 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             ring_start_stride=call.ring_start.stride(0),
             ring_count_stride=call.ring_count.stride(0),
             z_stride=call.z.stride(0),
-            convolved_stride=stride(call.convolved),
-            history_stride=stride(call.conv_state),
-            accepted_stride=stride(call.num_accepted_tokens),
+            convolved_stride=row_stride(call.convolved),
+            history_stride=row_stride(call.conv_state),
+            accepted_stride=row_stride(call.num_accepted_tokens),
             tokens=T,
             first_slot=call.first_slot,
             slots=len(state),
