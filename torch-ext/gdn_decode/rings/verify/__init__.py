@@ -145,7 +145,8 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         return Launch(schedule, N * HV if T else 0, arguments)
 
     variant = schedules.HALF_READS if call.half_reads else schedules.FULL_READS
-    return plan_from(variant.schedules(shape, gpu), N * HV, launch)._replace(compiles_slowly=True)
+    plan = plan_from(variant.schedules(shape, gpu), N * HV, launch)
+    return plan._replace(compiles_slowly=conv is not None)
 
 
 def _on_cpu(call: _Call) -> None:
