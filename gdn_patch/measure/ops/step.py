@@ -166,7 +166,8 @@ class Step(DeltaRuleOperation):
         if not (plain.passed and gpu_of(torch.device(device)).overlaps_launches):
             return plain
         x = self.rows.first(rows, self.arguments(variant, layer, batch, device))
-        return self.judge(x | {"prefetch_state": True})
+        early = self.judge(x | {"prefetch_state": True})
+        return early._replace(first_rows=[*plain.first_rows, *early.first_rows])
 
     def benchmarks(self, stock: Stock | None) -> list[Benchmark]:
         return [Benchmark("step", default_variant(stock), workload)]
