@@ -20,6 +20,8 @@ SWITCHES = (
 )
 # Only `qualify` sets it, for its own engines: 1 tries the reviewed tier, and 0 leaves it out.
 QUALIFYING = "_GDN_DECODE_QUALIFYING"
+# Parsing unreviewed code takes seconds, so a server's first process tells the others what it found.
+FINGERPRINTS = "_GDN_DECODE_FINGERPRINTS"
 
 YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _PREFIX = "GDN_DECODE_"

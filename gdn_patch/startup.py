@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import json
 import logging
 import os
 import sys
@@ -31,6 +32,8 @@ class Patch:
             _, unusable = tuning.load()
             warnings = [*compatibility.warnings, *settings.ignored(os.environ), unusable]
             refuse_if_strict(os.environ, list(filter(None, warnings)))
+        if compatibility.to_inherit:
+            os.environ[settings.FINGERPRINTS] = json.dumps(compatibility.to_inherit)
         STATES.host, STATES.row, accepted = self.host, compatibility.row, compatibility.accepted
         STATES.installed = str(compatibility.installed)
         STATES.heading = f"gdn-decode {__version__} in {compatibility.installed} ({how})"

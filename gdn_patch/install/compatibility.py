@@ -40,6 +40,8 @@ class Compatibility:
     qualifiable: frozenset[str] = frozenset()  # among the refused
     qualifications: Sequence[Qualification] = ()
     known_fields: frozenset[str] = frozenset()
+    # For `settings.FINGERPRINTS`. Empty for a reviewed release, whose check parses nothing.
+    to_inherit: Mapping[str, Mapping[str, str]] = field(default_factory=dict, compare=False)
 
     @property
     def to_check(self) -> list[str]:
@@ -228,13 +230,17 @@ def check_compatibility(
     ]
     checked, known = [], host.tested_releases().values()
     parse = functools.cache(fingerprint.Module)  # the rows share most of their files
+    inherited = json.loads(environ.get(settings.FINGERPRINTS) or "{}")
     for row in present or [own or host.rows[-1]]:
-        sources = Sources(installed, row, half_reads=half_reads, known=known, parse=parse)
+        sources = Sources(
+            installed, row, half_reads=half_reads, known=known, inherited=inherited, parse=parse
+        )
         unforced, found = _check_row(sources), _check_row(sources, force, forced_code)
         if row is own and not unforced.refused:
             return found
         checked.append((len(unforced.accepted), bool(found.accepted), found, sources))
     *_, found, sources = max(checked, key=lambda each: each[:2])  # on a tie, its own or the newest
+    found = replace(found, to_inherit={each.key: each.fingerprints for *_, each in checked})
     if settings.is_off(environ, settings.UNREVIEWED) or not (present and found.row.structure):
         return found
     return _with_unreviewed(found, sources, environ) if found.refused else found

@@ -18,18 +18,17 @@ _PADDING = re.compile("(?i)null_block|pad_slot")
 _SIZE = re.compile(r"\.(ndim|dim|shape|size|stride|numel)\b|\blen\(")
 
 
-def _canonical(node: object) -> object:
+def _canonical(node: object) -> str:
     """Like ast.dump, whose output changes whenever Python adds a field."""
-    if isinstance(node, ast.Constant):
-        return ascii(node.value)
     if isinstance(node, list):
-        return [_canonical(item) for item in node if not _says_nothing(item)]
-    if isinstance(node, ast.AST):
-        fields = [(name, _canonical(value)) for name, value in ast.iter_fields(node)]
-        return type(node).__name__, sorted(f for f in fields if f[1] not in (None, []))
-    if isinstance(node, str):
-        return ascii(node)
-    return node
+        return f"[{', '.join([_canonical(item) for item in node if not _says_nothing(item)])}]"
+    if not isinstance(node, ast.AST):
+        return repr(ascii(node) if isinstance(node, str) else node)
+    if isinstance(node, ast.Constant):
+        return repr(ascii(node.value))
+    texts = [(name, _canonical(getattr(node, name, None))) for name in sorted(node._fields)]
+    fields = [f"('{name}', {text})" for name, text in texts if text not in ("None", "[]")]
+    return f"('{type(node).__name__}', [{', '.join(fields)}])"
 
 
 def _says_nothing(node: object) -> bool:
@@ -189,8 +188,8 @@ class Module:
         if code.kind == "padding rule":
             nodes = (n for part in self.covered(code) for top in part for n in ast.walk(top))
             return "; ".join(sorted({rule for node in nodes for rule in _padding_rules(node)}))
-        canonical = [list(map(self._canonical, statements)) for statements in self.covered(code)]
-        return hashlib.sha256(repr(canonical).encode()).hexdigest()[:16]
+        parts = (f"[{', '.join(map(self._canonical, nodes))}]" for nodes in self.covered(code))
+        return hashlib.sha256(f"[{', '.join(parts)}]".encode()).hexdigest()[:16]
 
 
 def _fields(owner: ast.stmt) -> list[str]:

@@ -13,6 +13,7 @@ class Sources:
     """The host's code as one row of its table locates it, less our own blocks.
 
     A file that equals one of the `known` releases' has its fingerprints, which spares parsing it.
+    So has one that an earlier check parsed: `inherited` holds the results of those, by their `key`.
     """
 
     def __init__(
@@ -22,6 +23,7 @@ class Sources:
         *,
         half_reads: bool,
         known: Collection[Mapping[str, str]] = (),
+        inherited: Mapping[str, Mapping[str, str]] | None = None,
         parse: Callable[[bytes], fingerprint.Module] = fingerprint.Module,
     ):
         self.installed, self.row, self.half_reads = installed, row, half_reads
@@ -35,6 +37,8 @@ class Sources:
         self.fingerprints: dict[str, str] = {}
         self.faults: dict[HostCode, str] = {}  # what --force cannot override
         relied_on = dict.fromkeys(code for f in self.features for code in row.codes_of(f))
+        self.key = hashlib.sha256(repr(relied_on).encode()).hexdigest()[:16]
+        known = [*known, (inherited or {}).get(self.key, {})]
         for role, path in self.paths.items():
             if not (codes := [code for code in relied_on if code.role == role]):
                 continue

@@ -50,6 +50,24 @@ def test_harmless_edits_lock_out_only_the_reviewed_tier(env):
     assert not env.serve(GDN_DECODE_UNREVIEWED="0")["ours"]
 
 
+def test_a_servers_later_processes_reuse_its_first_ones_check_unless_a_file_has_changed(env):
+    as_a_new_release(env)
+    env.cli("apply")
+    check = """
+from gdn_patch.hosts.vllm import VLLM
+from gdn_patch.install import compatibility, fingerprint, locate
+installed = locate.this_process(VLLM).require_host()
+first = compatibility.check_compatibility(installed, environ={})
+file, parse, parsed = installed.source(first.row.modules["fla"]), fingerprint.Module, []
+fingerprint.Module = lambda source: parsed.append(source) or parse(source)
+assert first.to_check and compatibility.check_compatibility(installed) == first
+assert not any(b"1 * tl.sigmoid" in source for source in parsed)
+file.write_text(file.read_text().replace("state_idx <= 0", "state_idx < 0"))
+assert "packed decode" in compatibility.check_compatibility(installed).refused
+"""
+    env.serve(then=f"import sys; sys.path.append({str(ROOT)!r}){check}")
+
+
 def test_a_reviewed_release_has_nothing_to_check(env):
     env.cli("apply")
     assert env.status()["unreviewed"] == []
