@@ -38,6 +38,7 @@ _CPU, _REPORTS = "lighter CPU load", "reports"
 
 _LAYER = {"layer": "vllm.layer:install"}
 _WARM_UP = {"worker": "vllm.startup:install_in_worker"}
+_MEMORY = {"worker": "vllm.startup:install_around_memory"}
 _MODEL_STATE = {"runner": "vllm.startup:install_in_runner"}
 _QUALIFIED = {"arguments": "vllm.qualified:install"}
 
@@ -90,10 +91,7 @@ LARGER_GRAPHS = Feature(
     "larger graphs",
     _PROMPTS,
     Tier.SETTING,
-    {
-        "model defaults": "vllm.engine.graph_sizes:install_in_config",
-        "worker": "vllm.engine.graph_sizes:install_in_worker",
-    },
+    _MEMORY | {"model defaults": "vllm.engine.graph_sizes:install_in_config"},
     "vllm.engine.graph_sizes:decide",
     "vllm.engine.graph_sizes:needs",
     switch=settings.LEAN_STEP,
@@ -184,6 +182,15 @@ PROJECTIONS = Feature(
     "vllm.projections:needs",
     switch=settings.PROJECTIONS,
 )
+HEAD = Feature(
+    "screened head",
+    "faster steps for a few users",
+    Tier.REVIEWED,
+    _QUALIFIED | _MEMORY,
+    "vllm.head.building:decide",
+    "vllm.head.building:needs",
+    switch=settings.HEAD,
+)
 CALIBRATION = Feature(
     "calibration",
     "the gain on other GPUs and models",
@@ -208,5 +215,5 @@ FEATURES = (
     *(PACKED_DECODE, FUSED_STEP, FUSED_NORM, MIXED_BATCHES),
     *(LEAN_STEP, LATE_TABLES, LARGER_GRAPHS, QUIET_ALLOCATION, MERGED_STREAMS, REPEATED_STEPS),
     *(DEFERRED_WRITES, HALF_READS, SPECULATION, NEXT_REPLAY, BY_DEFAULT),
-    *(ATTENTION, EXPERTS, PROJECTIONS, CALIBRATION, REPORT, METRICS),
+    *(ATTENTION, EXPERTS, PROJECTIONS, HEAD, CALIBRATION, REPORT, METRICS),
 )

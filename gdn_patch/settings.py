@@ -8,6 +8,7 @@ CALIBRATE = "GDN_DECODE_CALIBRATE"
 DEFERRED_WRITES = "GDN_DECODE_DEFERRED_WRITES"
 DISABLE = "GDN_DECODE_DISABLE"
 HALF_READS = "GDN_DECODE_HALF_READS"
+HEAD = "GDN_DECODE_HEAD"
 LEAN_STEP = "GDN_DECODE_LEAN_STEP"
 MOE = "GDN_DECODE_MOE"
 PROJECTIONS = "GDN_DECODE_PROJECTIONS"
@@ -15,7 +16,7 @@ STRICT = "GDN_DECODE_STRICT"
 TUNING = "GDN_DECODE_TUNING"  # read by gdn_decode.tuning
 UNREVIEWED = "GDN_DECODE_UNREVIEWED"
 SWITCHES = (
-    *(ATTENTION, CALIBRATE, DEFERRED_WRITES, DISABLE, HALF_READS),
+    *(ATTENTION, CALIBRATE, DEFERRED_WRITES, DISABLE, HALF_READS, HEAD),
     *(LEAN_STEP, MOE, PROJECTIONS, STRICT, UNREVIEWED),
 )
 # Only `qualify` sets it, for its own engines: 1 tries the reviewed tier, and 0 leaves it out.
@@ -33,6 +34,7 @@ EFFECTS = {
     f"{CALIBRATE}=0|1": "turns calibration off, or on in place of the figures that we ship",
     f"{DEFERRED_WRITES}=0|1": "turns deferred writes off, or on for any GPU; vLLM's flags win",
     f"{HALF_READS}=0|1": "overrides `apply --half-reads`",
+    f"{HEAD}=0|1": "turns the screened head off, or on up to 16 tokens for any GPU and cache",
     f"{LEAN_STEP}=0|1": "turns the lean step and all that builds on it off, or on for any GPU",
     f"{MOE}=0|1": "turns the experts off, or on up to 16 tokens for any model and GPU",
     f"{PROJECTIONS}=0|1": "turns the fused projections off, or on up to 16 tokens for any GPU",

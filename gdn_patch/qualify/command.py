@@ -32,7 +32,7 @@ _MTP = ("--speculative-config", json.dumps({"method": "mtp", "num_speculative_to
 _EVERYWHERE = {settings.CALIBRATE: "0"} | dict.fromkeys(
     (
         *(settings.ATTENTION, settings.DEFERRED_WRITES, settings.LEAN_STEP),
-        *(settings.MOE, settings.PROJECTIONS),
+        *(settings.MOE, settings.PROJECTIONS, settings.HEAD),
     ),
     "1",
 )

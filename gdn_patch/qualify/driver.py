@@ -15,7 +15,7 @@ _FEW_BLOCKS = 100
 class Answer(TypedDict):
     prompt: list[int]
     tokens: list[int]
-    logprobs: list[float]  # of those tokens
+    logprobs: list[float]  # of those tokens, unless the request had `logprobs=None`
     cached: int
     extra: str | None  # what else the request had: a key of `extras.MAKERS`
 
@@ -71,7 +71,7 @@ class Driver:
         for output in self._outputs(steps):
             name, answer = output.request_id, output.outputs[0]
             known = len(self.outputs[name]["tokens"]) if name in self.outputs else 0
-            pairs = zip(answer.token_ids, answer.logprobs, strict=True)
+            pairs = zip(answer.token_ids, answer.logprobs, strict=True) if answer.logprobs else ()
             prompt, extra = self._asked[name]
             self.outputs[name] = {
                 "prompt": list(prompt),

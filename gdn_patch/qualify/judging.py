@@ -5,7 +5,7 @@ from statistics import fmean, median
 from typing import Literal, NamedTuple
 
 from .runs import Run
-from .scenarios import SCENARIOS, seeded_sampling
+from .scenarios import SCENARIOS, seeded_sampling, without_logprobs
 
 # Our errors may be so many times stock's usual ones, or so many steps of the model's dtype: stock
 # is scored by its own kernels, whose rounding may then cancel.
@@ -13,6 +13,7 @@ _MEAN_FACTOR, _MEAN_STEPS = 2, 2
 _WORST_FACTOR, _WORST_STEPS = 4, 10
 _OWN_FACTOR = 1.5  # of stock's in the same scenario, which it may get wrong itself
 _TOO_NOISY = 0.25
+_LEAST_SAME = 0.6  # of stock's answers without logprobs. Its 16-bit logits tip a few close draws.
 
 
 class Outcome(NamedTuple):
@@ -48,6 +49,8 @@ def _outcome(name: str, ours: Run, stock: Run, usual: tuple[float, float]) -> Ou
     count, stocks_count = (run.scenarios[name]["count"] for run in (ours, stock))
     if SCENARIOS[name].run is seeded_sampling:
         return found if count >= stocks_count else Outcome("differs", "a seed gave two answers")
+    if SCENARIOS[name].run is without_logprobs and count < _LEAST_SAME * stocks_count:
+        return Outcome("differs", "its answers change if it is asked for logprobs")
     return Outcome("untested", "its case did not come about") if count == 0 else found
 
 

@@ -137,6 +137,29 @@ def seeded_sampling(driver: Driver) -> int:
     return sum(first == second for first, second in zip(*answers, strict=True))
 
 
+def without_logprobs(driver: Driver) -> int:
+    """Only such requests can do without all logits. Of 16 of each kind, gives the fewest that
+    were answered as with logprobs.
+    """
+    sampled = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.02}
+    biased = {"presence_penalty": 1.5, "logit_bias": {1: 3.0, 2: 3.0, 3: 3.0}}
+    at_once, same = min(max(16 // driver.step_tokens, 1), 4), []
+    for sampling in ({}, sampled, sampled | biased):
+        count, prompts = 0, [*enumerate(driver.prompt(12) for _ in range(16))]
+        for first in range(0, len(prompts), at_once):
+            rounds = []
+            for logprobs in (0, None):
+                more = {**sampling, "logprobs": logprobs}
+                rounds.append(
+                    [driver.add(x, 4, seed=n, **more) for n, x in prompts[first:][:at_once]]
+                )
+                driver.run()
+            for full, screened in zip(*rounds, strict=True):
+                count += driver.outputs[full]["tokens"] == driver.outputs.pop(screened)["tokens"]
+        same.append(count)
+    return min(same)
+
+
 def prompts_among_decodes(driver: Driver) -> None:
     """A prompt's last token comes after a new prompt of 4."""
     with mock.patch.object(driver.scheduler.scheduler_config, "long_prefill_token_threshold", 4):
@@ -208,7 +231,7 @@ SCENARIOS = {
         *(Scenario(run, _caches) for run in (prefix_hits, hits_on_a_snapshot)),
         Scenario(hits_on_a_prompts_checkpoint, _caches),
         *map(Scenario, (one_token_chunks, across_blocks, steady_decoding, preemption)),
-        *map(Scenario, (reused_slots, seeded_sampling, streaming_input)),
+        *map(Scenario, (reused_slots, seeded_sampling, without_logprobs, streaming_input)),
         Scenario(prompts_among_decodes, _drafts),
         Scenario(a_tail_as_long_as_a_speculative_step, _drafts),
         Scenario(images, _sees, is_optional=True),

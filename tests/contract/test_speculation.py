@@ -12,6 +12,7 @@ import gdn_patch
 from gdn_patch.server.vllm import drafts, host, layer
 from gdn_patch.server.vllm.engine import sessions
 from support import faults, tiny
+from support.beside_stock import runner_of
 from support.tiny import RELEASE, RIGHT, SPOILT, Engine, mtp
 
 only_0_36 = pytest.mark.skipif(RELEASE == "0.35", reason="it has no replay of drafts")
@@ -62,6 +63,11 @@ def test_drafts_prompts_and_prefix_hits_are_right(log):
         engine.run(2)
     engine.run()
     assert engine.worst_error() < RIGHT and sum(engine.tokens_at_once[2:]) > 2
+
+    with mock.patch.object(runner_of(engine).model_state, "_renew_acceptance") as in_a_repeat:
+        engine.add(engine.prompt(9), 12)
+        engine.run()
+    assert in_a_repeat.call_count > 1 and engine.worst_error() > SPOILT
 
     assert hit_on_a_snapshot(engine) < RIGHT
     with faults.snapshots_without_a_fold():

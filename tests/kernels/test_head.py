@@ -75,7 +75,8 @@ def misleading():
 
 @pytest.mark.parametrize("margin", [copies._MARGIN, 0.8], ids=["the bound", "a smaller one"])
 def test_the_bound_holds_where_it_is_tight(monkeypatch, margin):
-    def plain(columns, _):
+    def plain(columns, weight, fill=copies.fill_columns):
+        fill(columns, weight)
         columns[0], columns[1] = 1, 0
 
     monkeypatch.setattr(copies, "fill_columns", plain)  # the proof holds for any gains and mean
@@ -127,13 +128,23 @@ def test_a_shared_row_and_a_few_large_columns_do_not_blunt_the_screen():
     assert torch.equal(built.draft(x), reference.head_draft(x, weight))
 
 
-def test_refresh_follows_new_weights_in_the_same_memory():
+def test_a_padding_row_does_not_slow_the_drafts():
+    weight, x = drawn(5000, C).half(), drawn(3, C, seed=1).half()
+    x[1], x[2] = 0, torch.nan
+    built = ScreenedHead(weight)
+    ids = built.draft(x)
+    assert ids[0] == reference.head_draft(x[:1], weight) and 0 <= ids.min() <= ids.max() < 5000
+    assert survivors(built.draft, x) < 250
+
+
+def test_new_weights_in_the_same_memory_only_slow_it_down_until_a_refresh():
     weight, x = whole(V, C, most=9).bfloat16(), whole(1, C, most=9, seed=1).bfloat16()
     built = ScreenedHead(weight)
     weight.neg_()
     best = reference.head_draft(x, weight)
-    assert built.topk(x, 1)[1][0] != best
+    assert built.topk(x, 1)[1][0] == best and survivors(built.topk, x, 1) == V
     built.refresh()
+    assert survivors(built.topk, x, 1) < V // 10
     assert built.topk(x, 1)[1][0] == best == built.draft(x)
 
 

@@ -12,6 +12,8 @@ from gdn_decode import launch, reference
 from gdn_patch.server import patching
 from support.stubs import as_vllms
 
+SLOW = {}  # vLLM's own, by name
+
 
 def gemma_add_rms_norm(x, residual, weight, eps):
     total = x if residual is None else residual.add_(x)
@@ -35,8 +37,10 @@ def triton_reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapp
         cache[slots // block, slots % block] = new[live]
 
 
-def gumbel_sample(logits, *_, **__):
-    return logits.argmax(-1)  # all our requests are greedy
+def gumbel_sample(logits, requests, temperature, *others, **named):
+    if temperature[requests].any():
+        return SLOW["gumbel_sample"](logits, requests, temperature, *others, **named)
+    return logits.argmax(-1)
 
 
 def gather_initial_states(state, indices, has_initial_state):
@@ -52,8 +56,9 @@ def fused_pre_fc_norms(inputs_embeds, hidden_states, emb_weight, hid_weight, eps
     return torch.cat([gemma_add_rms_norm(x, None, weight, eps) for x, weight in pairs], 1)
 
 
-def apply_top_k_top_p_triton(logits, *_, **__):
-    return logits
+def apply_top_k_top_p_triton(logits, k, p, *_, **__):
+    filters = importlib.import_module("vllm.v1.sample.ops.topk_topp_sampler")
+    return filters.apply_top_k_top_p_pytorch(logits, k, p)
 
 
 def compute_token_logprobs(logits, token_ids):
@@ -92,6 +97,7 @@ def install():
     for quick, home in HOMES.items():
         slow = getattr(importlib.import_module(f"vllm.{home}"), quick.__name__)
         patching._rebind(slow, as_vllms(quick.__name__, quick))
+        SLOW[quick.__name__] = slow
     model = importlib.import_module("vllm.model_executor.models.qwen3_next")
     attention, model.Qwen3NextSparseMoeBlock.forward = model.Qwen3NextAttention, all_experts
     attention.use_fused_qk_norm_rope_gate = property(lambda _: False, lambda *_: None)

@@ -61,6 +61,19 @@ CACHE_MANAGERS = ("FullAttentionManager", "MambaManager")
 DECODER_LAYER, RMS_NORM = "Qwen3_5DecoderLayer", "Qwen3_5RMSNorm"
 NEXT_LAYER, NEXT_NORM = "Qwen3NextDecoderLayer", "GemmaRMSNorm"
 NEXT_MODELS = {"next model": "Qwen3NextModel", "next drafter": "Qwen3NextMTP"}  # by our roles
+# Of logits, in their order. By our roles.
+PROCESSORS = {
+    "logit bias": "LogitBiasState",
+    "penalties": "PenaltiesState",
+    "bad words": "BadWordsState",
+}
+# By our roles: MTP's drafter, and its bases
+DRAFTERS = {
+    "MTP drafter": (MTP_DRAFTER := "MTPSpeculator"),
+    "dependent drafter": "TargetDependentARSpeculator",
+    "stepping drafter": "AutoRegressiveSpeculator",
+    "drafter": "DraftModelSpeculator",
+}
 WORKER = "vllm.v1.worker.gpu_worker.Worker"
 
 # Fields of a step's metadata
@@ -115,6 +128,7 @@ START_TIMEOUT = "VLLM_ENGINE_READY_TIMEOUT_S"
 # Our roles for its modules
 TRITON_BACKEND, FLASH_BACKEND, MOE_RUNNER = "triton attention", "flash attention", "moe runner"
 MODEL = "model"
+LOGITS_ROLES = (MODEL, "next model", "vision model")
 
 # What a tuning table calls its kernels
 VERIFY_RIVAL = "vLLM's replay of drafts"

@@ -5,6 +5,7 @@ from ..table import HostCode, padding_of, seam
 from . import names, v0_18
 from .v0_18 import BUILDER, CHECKPOINTS, CONSTRUCTOR, IN_THE_LAYER, LAYERS, NEW_FLA, WARM_UP
 
+_SAMPLING, _DRAFTING = "vllm.v1.worker.gpu.sample", "vllm.v1.worker.gpu.spec_decode"
 _MODULES = {
     "shared expert": "vllm.model_executor.models.qwen3_moe",
     "model": "vllm.models.qwen3_5.nvidia.model",
@@ -45,6 +46,26 @@ _MODULES = {
     "parser": "vllm.utils.argparse_utils",
     "flags": "vllm.entrypoints.common.cli_args",
     "metrics": "vllm.v1.metrics.prometheus",
+    "vision model": "vllm.model_executor.models.qwen3_vl",
+    "logits": f"{LAYERS}.logits_processor",
+    "head": f"{LAYERS}.vocab_parallel_embedding",
+    "base state": "vllm.v1.worker.gpu.model_states.interface",
+    "sampler": f"{_SAMPLING}.sampler",
+    "sampler output": f"{_SAMPLING}.output",
+    "sampling settings": f"{_SAMPLING}.states",
+    "logits context": f"{_SAMPLING}.logits_processor.interface",
+    "logit bias": f"{_SAMPLING}.logit_bias",
+    "penalties": f"{_SAMPLING}.penalties",
+    "bad words": f"{_SAMPLING}.bad_words",
+    "min-p": f"{_SAMPLING}.min_p",
+    "noise": f"{_SAMPLING}.gumbel",
+    "filters": "vllm.v1.sample.ops.topk_topp_sampler",
+    "drafter": f"{_DRAFTING}.speculator",
+    "stepping drafter": f"{_DRAFTING}.autoregressive.speculator",
+    "dependent drafter": f"{_DRAFTING}.target_dependent_ar.speculator",
+    "MTP drafter": f"{_DRAFTING}.mtp.speculator",
+    "verifier": f"{_DRAFTING}.rejection_sampler",
+    "verifier's kernels": f"{_DRAFTING}.rejection_sampler_utils",
 }
 
 _GRAPH_SETTINGS = *names.GRAPH_SETTINGS, *names.DECODE_GRAPH_SETTINGS
@@ -137,6 +158,8 @@ ROW = v0_18.ROWS[-1].followed_by(
             HostCode("step inputs", "combine_sampled_and_draft_tokens"),
             HostCode("step metadata", "build_attn_metadata"),
             *map(HostCode, (names.FLASH_BACKEND, names.TRITON_BACKEND), names.ATTENTION_METADATA),
+            *map(HostCode, names.DRAFTERS, names.DRAFTERS.values()),  # they share the tables
+            HostCode("config", "max_concurrent_batches"),
         ),
         features.DEFERRED_WRITES: (
             *DEFERRING,
@@ -176,6 +199,29 @@ ROW = v0_18.ROWS[-1].followed_by(
             HostCode("compiler", "_support_torch_compile"),
             HostCode("layer", "fix_query_key_value_ordering"),
             HostCode("model", names.NORM_AND_QUANT),
+        ),
+        features.HEAD: (
+            HostCode("runner", "GPUModelRunner"),
+            HostCode("worker", names.MEMORY),
+            HostCode("worker", "finish_weight_update"),
+            HostCode("step inputs", "InputBatch"),
+            HostCode("step inputs", "combine_sampled_and_draft_tokens"),
+            *(HostCode(role, "compute_logits") for role in names.LOGITS_ROLES),
+            HostCode("base state", "compute_sample_logits"),
+            HostCode("logits", "LogitsProcessor"),
+            HostCode("head", "ParallelLMHead"),
+            HostCode("sampler", "Sampler"),
+            HostCode("sampler output", "SamplerOutput"),
+            HostCode("sampling settings", "SamplingStates"),
+            HostCode("logits context", "LogitsContext"),
+            *map(HostCode, names.PROCESSORS, names.PROCESSORS.values()),
+            HostCode("min-p", "apply_min_p"),
+            HostCode("noise", "gumbel_sample"),
+            HostCode("noise", "tl_rand32"),
+            HostCode("filters", "apply_top_k_top_p_pytorch"),
+            HostCode("drafter", "sample_draft"),
+            HostCode("verifier", "RejectionSampler"),
+            HostCode("verifier's kernels", "rejection_sample"),
         ),
         features.REPORT: (CONSTRUCTOR, HostCode("layer", names.BACKEND_CHOICE), *WARM_UP),
         features.METRICS: (

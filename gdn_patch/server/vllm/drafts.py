@@ -17,14 +17,24 @@ from . import host
 from .layer import LayerView, rings_of
 
 
+def reach(config: Any) -> tuple[int, int]:
+    """How far a row's last step and this one may lie behind its count of tokens, and ahead of it.
+
+    The CPU counts as if the steps in flight had no rejection. Without drafts it is right.
+    """
+    if not (drafts := config.num_speculative_tokens):
+        return 0, 0
+    return config.max_concurrent_batches * (drafts + 1) + 1, drafts + 1
+
+
 def is_mid_block(batch: Any, config: Any, block_size: int) -> bool:
     """Whether each row's last step and this one surely lie inside one block."""
-    most_tokens = config.num_speculative_tokens + 1
-    if batch.has_prefill or batch.num_scheduled_tokens.max(initial=0) > most_tokens:
+    (behind, ahead), computed = reach(config), batch.num_computed_tokens_np
+    if batch.has_prefill or batch.num_scheduled_tokens.max(initial=0) > ahead:
         return False
-    computed = batch.num_computed_tokens_np  # as if the steps in flight had no rejection
-    earliest = computed - config.max_concurrent_batches * most_tokens - 1
-    return bool((earliest.clip(0) // block_size == (computed + most_tokens) // block_size).all())
+    return bool(
+        ((computed - behind).clip(0) // block_size == (computed + ahead) // block_size).all()
+    )
 
 
 def _snapshot_convs(

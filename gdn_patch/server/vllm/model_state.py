@@ -29,11 +29,12 @@ class GdnModelState(Stock):
     folds: FoldPlanner | None = None  # deferred writes without drafts
     speculation: Speculation | None = None  # and with them
     reuse: StepReuse | None = None
+    has_drafts = False
     real_batch: Any = None  # of the step in progress; dummy runs skip `preprocess_state`
 
     def start(self, rings: Rings | None) -> None:
         config = self.vllm_config
-        self.gdn_layers = host.layers_in(config)
+        self.gdn_layers, self.has_drafts = host.layers_in(config), bool(config.speculative_config)
         views = [view_of(layer) for layer in self.gdn_layers]
         if rings and rings.window:
             self.speculation = Speculation(rings, views)
@@ -75,7 +76,7 @@ class GdnModelState(Stock):
         self.real_batch = input_batch
         if self.folds and input_batch.has_prefill:
             self.folds.before_moves(_batch_of(input_batch))
-        if self.reuse and self.reuse.repeats:
+        if self.reuse and self.reuse.repeats and not self.has_drafts:
             return
         if self.speculation and self.speculation.skips_copies(self, input_batch):
             return
@@ -89,6 +90,8 @@ class GdnModelState(Stock):
         if self.reuse:
             build = functools.partial(self.reuse.metadata, build)
         every = build(input_batch, *others, **named)
+        if self.reuse and self.reuse.repeats and self.has_drafts:
+            self._renew_acceptance(input_batch, every)
         if self.speculation:
             self.speculation.before_step(self, input_batch, every)
         if self.folds:
@@ -99,12 +102,19 @@ class GdnModelState(Stock):
                 self.folds.before_step(_batch_of(input_batch), step, cached_every)
         return every
 
+    def _renew_acceptance(self, batch: Any, every: dict[str, Any]) -> None:
+        """As building the metadata would have: the layers read how many drafts last stood."""
+        buffers = (every[layer.prefix].num_accepted_tokens for layer in self.gdn_layers)
+        for buffer in {id(each): each for each in buffers if each is not None}.values():
+            rows = buffer[: batch.num_reqs]
+            torch.index_select(self.num_accepted_tokens_gpu, 0, batch.idx_mapping, out=rows)
+        self._replayssm_query_start_loc = batch.query_start_loc
+
     def postprocess_state(self, *arguments: Any, **named: Any) -> None:
         """After sampling, vLLM notes what was accepted, and takes snapshots for prefix caching."""
         self.real_batch = None
         if self.folds:
             self.folds.after_step()
-        # Steps are reused only without drafts. Then it would set counts that are 1 to 1, and copy
-        # states onto themselves.
-        if not (self.reuse and self.reuse.is_on):
+        # Without drafts it would set counts that are 1 to 1, and copy states onto themselves.
+        if self.has_drafts or not (self.reuse and self.reuse.is_on):
             super().postprocess_state(*arguments, **named)

@@ -1,5 +1,6 @@
-"""The two moments of a worker's start at which several features act."""
+"""The three moments of a worker's start at which several features act."""
 
+import functools
 import os
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,8 @@ from ..fallback import attempt
 from ..patching import Function
 from ..states import STATES
 from . import deferring, host, report
+from .engine import graph_sizes
+from .head import building
 
 
 def _after_loading(
@@ -39,6 +42,12 @@ def _after_loading(
     return state
 
 
+def _measure_memory(stock: Function, worker: Any, *arguments: Any, **named: Any) -> int:
+    """Gives the bytes for the cache."""
+    for_cache = graph_sizes.settle(worker, functools.partial(stock, worker, *arguments, **named))
+    return building.settle(worker, for_cache)
+
+
 def _warm_up(stock: Function, worker: Any, *arguments: Any, **named: Any) -> Any:
     STATES.warming_up = True
     try:
@@ -54,6 +63,10 @@ def _warm_up(stock: Function, worker: Any, *arguments: Any, **named: Any) -> Any
 
 def install_in_runner(runner: ModuleType) -> None:
     patching.replace(runner, "init_model_state", _after_loading)
+
+
+def install_around_memory(worker: ModuleType) -> None:
+    patching.replace(patching.class_with(worker, names.MEMORY), names.MEMORY, _measure_memory)
 
 
 def install_in_worker(worker: ModuleType) -> None:

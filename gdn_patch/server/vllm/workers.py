@@ -54,6 +54,24 @@ def least_cache_bytes(config: Any, block: int) -> int:
     return blocks * block * layers * _token_bytes(config)
 
 
+def _has_fixed_cache(config: Any) -> bool:
+    cache = config.cache_config
+    return bool(cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override)
+
+
+def spare_bytes(worker: Any, for_cache: int) -> int:
+    """Once vLLM has measured its memory: beside a cache of fixed size, or else by shrinking it."""
+    if _has_fixed_cache(config := worker.vllm_config):
+        return torch.cuda.mem_get_info(worker.device)[0] - for_cache
+    return for_cache - least_cache_bytes(config, config.cache_config.block_size)
+
+
+def cache_without(config: Any, for_cache: int, taken: int) -> int:
+    """An extensible cache is sized later, from what is left by then."""
+    is_extensible = getattr(config.cache_config, "enable_extensible_kv_cache", False)
+    return for_cache - taken * (not (_has_fixed_cache(config) or is_extensible))
+
+
 def expected_cache_bytes(config: Any, model: torch.nn.Module, device: torch.device) -> float:
     """A low guess, once the weights are loaded. vLLM itself knows only after compiling."""
     cache = config.cache_config

@@ -23,7 +23,7 @@ class ScreenedHead:
     def __init__(self, weight: Tensor, *, drafts: bool = True):
         check_weight(weight)
         self.weight = weight.detach()
-        self._columns = weight.new_empty(2, copies.width_of(weight.shape[1]), dtype=torch.float32)
+        self._columns = weight.new_zeros(3, copies.width_of(weight.shape[1]), dtype=torch.float32)
         self._bytes = copies.empty_copy(weight, 8)
         self._nibbles = copies.empty_copy(weight, 4) if drafts else None
         self._scratch = scratch_for(*weight.shape)

@@ -10,6 +10,7 @@ from ..launch import Launch, Launcher, Plan
 from ..layout import UnsupportedError
 from ..schedule import Gpu, power_of_2
 from . import reference
+from .copies import probe_step
 from .schedules import DRAFT, MOST_TOKENS, TOPK, Schedule, Shape
 from .scores import gdn_decode_head_pick_kernel, gdn_decode_head_score_kernel
 from .scratch import ID_BITS, scratch_for
@@ -84,6 +85,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         BITS=4 if is_draft else 8,
         IN_PTX=gpu.backend == "cuda",
         WEIGHT_STRIDE=call.weight.stride(0),
+        PROBE_STEP=probe_step(V, C),
         SCORERS=scorers,
         TURN=_TURN,
         MOST_TURNS=power_of_2(-(-V // (scorers * _TURN))),

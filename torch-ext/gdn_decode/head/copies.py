@@ -27,6 +27,9 @@ where |.| is the Euclidean length, and u = 2^-22.
 
 Rounding keeps order, so adding the same bias to all three keeps lower <= score <= upper. If k rows
 have lower >= T, a row with upper < T is strictly behind k others, and may be left out.
+
+A host may change the weights and not tell us. So one weight of each column is kept as a probe, and
+a call that finds another value there gets an infinite bound.
 """
 
 from collections.abc import Iterator
@@ -77,15 +80,22 @@ def _parts(weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         yield slice(first, first + height), part.where(is_tame[:, None], 0), is_tame
 
 
+def probe_step(vocabulary: int, C: int) -> int:
+    """Column c has its probe in row c * step % vocabulary."""
+    return vocabulary // C + 1
+
+
 def fill_columns(columns: Tensor, weight: Tensor) -> None:
-    """fp32 [2, width]: the gains, and m."""
-    sums = torch.zeros_like(columns, dtype=torch.float64)
+    """fp32 [3, width]: the gains, m, and the probes."""
+    sums = torch.zeros_like(columns[:2], dtype=torch.float64)
     for _, part, _ in _parts(weight):
         sums += torch.stack([part.sum(0), part.square().sum(0)]) / len(weight)
     spread = (sums[1] - sums[0].square()).clamp_min(0).sqrt()
     exponents = spread.log2().round().clamp(-_MOST_GAIN, _MOST_GAIN).int()
     columns[0] = ((exponents + 127) << 23).view(torch.float32)  # `exp2` need not be exact
     columns[1] = sums[0] / columns[0]
+    column = torch.arange(C := weight.shape[1], device=weight.device)
+    columns[2, :C] = weight[column * probe_step(*weight.shape) % len(weight), column]
 
 
 def _store(copy: Copy, rows: slice, numbers: Tensor, *facts: Tensor) -> None:
@@ -99,7 +109,7 @@ def _scales(wanted: Tensor) -> Tensor:
 
 
 def fill_copies(bytes_: Copy, nibbles: Copy | None, columns: Tensor, weight: Tensor) -> None:
-    C, (gains, mean) = weight.shape[1], columns.double()
+    C, (gains, mean) = weight.shape[1], columns[:2].double()
     for rows, part, is_tame in _parts(weight):
         centred = part / gains - mean
         s = _scales(centred.abs().amax(1) / 127)

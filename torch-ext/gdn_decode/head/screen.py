@@ -17,17 +17,21 @@ _THRESHOLD_BITS = tl.constexpr(24)
 @triton.jit(do_not_specialize=["x_ptr", "x_stride"])
 def gdn_decode_head_round_kernel(
     x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
     columns_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
     x_stride: tl.int64,
+    V: tl.constexpr,
     C: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
+    PROBE_STEP: tl.constexpr,
     SPAN: tl.constexpr,
     SCRATCH: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """y = x * gains = t z + r
 
-    x [B, C]    columns [2, width]. A program takes a token, and clears what others will count in.
+    x [B, C]    columns [3, width]. A program takes a token, and clears what others will count in.
     """
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
@@ -35,6 +39,9 @@ def gdn_decode_head_round_kernel(
     x = tl.load(x_ptr + token.to(tl.int64) * x_stride + column, column < C, 0.0).to(tl.float32)
     gains = tl.load(columns_ptr + column, column < C, 0.0)
     mean = tl.load(columns_ptr + SCRATCH.width + column, column < C, 0.0)
+    probes = tl.load(columns_ptr + 2 * SCRATCH.width + column, column < C, 0.0)
+    probed_ptr = weight_ptr + (column * PROBE_STEP % V).to(tl.int64) * WEIGHT_STRIDE + column
+    is_fresh = tl.load(probed_ptr, column < C, 0.0).to(tl.float32) == probes
     is_tame = tl.abs(x) <= _TAME
     y = tl.where(is_tame, x, 0.0) * gains
     largest = tl.maximum(tl.max(tl.abs(y)), _LEAST_LENGTH)
@@ -47,7 +54,7 @@ def gdn_decode_head_round_kernel(
     tl.store(z_ptr, high.to(tl.int8), column < SCRATCH.width)
     tl.store(z_ptr + SCRATCH.width, (z - 256 * high).to(tl.int8), column < SCRATCH.width)
     facts_ptr = part_of(scratch_ptr, SCRATCH.facts + token, tl.float32)
-    squares = tl.where(is_tame, y * y, float("inf"))
+    squares = tl.where(is_tame & is_fresh, y * y, float("inf"))
     tl.store(facts_ptr, t)
     tl.store(facts_ptr + TOKENS, tl.sqrt(tl.sum(squares)) + _LEAST_LENGTH)
     tl.store(facts_ptr + 2 * TOKENS, tl.sqrt(tl.sum(r * r)) + _LEAST_LENGTH)
@@ -116,8 +123,10 @@ def gdn_decode_head_screen_kernel(
     facts_ptr = part_of(scratch_ptr, SCRATCH.facts, tl.float32) + token
     high, low = tl.split(tl.reshape(sums.to(tl.float32), (ROWS, TOKENS, 2)))
     rough = (256 * high + low) * tl.load(facts_ptr, token < B) * tl.load(rows_ptr + row)
-    upper, lower = rough, rough
-    if BITS == 8:
+    if BITS == 4:  # a graph's padding may be all zeros or NaNs, with which every row would tie
+        upper = tl.where(rough == 0, -float("inf"), rough)
+        lower = upper
+    else:
         rough += tl.load(facts_ptr + 3 * TOKENS, token < B)
         bound = tl.load(rows_ptr + SCRATCH.rows + row) * tl.load(facts_ptr + TOKENS, token < B)
         size = tl.load(rows_ptr + 2 * SCRATCH.rows + row)

@@ -4,10 +4,9 @@ They are added where vLLM settles its sizes, as only there can a default be told
 choice. A worker takes them out again unless its GPU gains from them and has the memory to spare.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
-
-import torch
 
 from .... import settings
 from ....calibration.needs import Need
@@ -86,11 +85,6 @@ def install_in_config(_: ModuleType) -> None:
     patching.replace(host.class_with("config", names.GRAPH_SIZES), names.GRAPH_SIZES, _settle_sizes)
 
 
-def _has_fixed_cache(config: Any) -> bool:
-    cache = config.cache_config
-    return bool(cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override)
-
-
 def _why_this_worker_cannot(worker: Any, for_cache: int) -> str:
     config = worker.vllm_config
     if why := _why_no_piecewise_graphs(config.compilation_config):
@@ -98,20 +92,18 @@ def _why_this_worker_cannot(worker: Any, for_cache: int) -> str:
     # On a slower GPU than those measured, padding a step might cost more than a graph saves.
     if not any(prompts.wins(facts.of_unbuilt_layer(config), worker.device).values):
         return f"{NO_FIGURES}. {settings.LEAN_STEP}=1 turns them on"
-    if _has_fixed_cache(config):
-        spare = torch.cuda.mem_get_info(worker.device)[0] - for_cache
-    else:  # the cache may shrink
-        spare = for_cache - workers.least_cache_bytes(config, config.cache_config.block_size)
-    return f"they need {SPARE_BYTES >> 30} GiB of memory to spare" if spare < SPARE_BYTES else ""
+    has_room = workers.spare_bytes(worker, for_cache) >= SPARE_BYTES
+    return "" if has_room else f"they need {SPARE_BYTES >> 30} GiB of memory to spare"
 
 
-def _measure_memory(stock: Function, worker: Any, *others: Any, **named: Any) -> int:
+def settle(worker: Any, measure: Callable[[], int]) -> int:
+    """vLLM measures with its own sizes. Gives the bytes that are left for the cache."""
     config = worker.vllm_config
     compilation = config.compilation_config
     if _STOCK not in vars(compilation):
-        return stock(worker, *others, **named)
+        return measure()
     larger = _swap(compilation, vars(compilation).pop(_STOCK))
-    for_cache = stock(worker, *others, **named)
+    for_cache = measure()
     why = attempt(LARGER_GRAPHS, _why_this_worker_cannot, worker, for_cache)
     # They capture together. So each votes, even one whose stage has no GDN layer.
     if not workers.all_agree(why == "", "world"):
@@ -126,10 +118,11 @@ def _measure_memory(stock: Function, worker: Any, *others: Any, **named: Any) ->
         f"raises the prefill graphs to {compilation.max_prefill_cudagraph_capture_tokens} "
         f"tokens. Set any graph size, or {settings.LEAN_STEP}=0, to prevent that"
     )
-    # An extensible cache is sized later, from what the graphs have left.
-    is_extensible = getattr(config.cache_config, "enable_extensible_kv_cache", False)
-    cost = UNREVIEWED_COST_BYTES if LARGER_GRAPHS.name in STATES.unreviewed else COST_BYTES
-    return for_cache - cost * (not (_has_fixed_cache(config) or is_extensible))
+    if LARGER_GRAPHS.name in STATES.unreviewed:  # there it changes only public settings
+        return workers.cache_without(config, for_cache, UNREVIEWED_COST_BYTES)
+    groups = host.class_with("attention groups", names.BUILDERS)
+    patching.replace(groups, names.BUILDERS, _make_builders)
+    return workers.cache_without(config, for_cache, COST_BYTES)
 
 
 def _make_builders(
@@ -142,13 +135,6 @@ def _make_builders(
         return stock(group, vllm_config, *others, **named)
     finally:
         _swap(compilation, ours)
-
-
-def install_in_worker(worker: ModuleType) -> None:
-    patching.replace(patching.class_with(worker, names.MEMORY), names.MEMORY, _measure_memory)
-    if LARGER_GRAPHS.name not in STATES.unreviewed:  # there it changes only public settings
-        groups = host.class_with("attention groups", names.BUILDERS)
-        patching.replace(groups, names.BUILDERS, _make_builders)
 
 
 def decide(engine: facts.Engine, gpu: Gpu | None) -> Verdict:

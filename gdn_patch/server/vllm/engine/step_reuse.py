@@ -1,7 +1,8 @@
 """Repeated steps: a decode step reuses the last one's tables, if its requests and blocks are alike.
 
 vLLM builds them anew at each step, and with few users the GPU waits for that Python. They lie in
-the buffers that the graph reads, so only tokens, positions and lengths have to move on.
+the buffers that the graph reads, so only tokens, positions, lengths and the counts of accepted
+drafts have to move on.
 """
 
 import copy
@@ -17,7 +18,7 @@ from ... import patching, plugins
 from ...fallback import attempt
 from ...patching import Function, Hook
 from ...states import STATES
-from .. import attention, host
+from .. import attention, drafts, host
 
 _OF_THE_STATE = ("preprocess_state", "prepare_attn", "postprocess_state")
 
@@ -37,8 +38,11 @@ def _why_not(runner: Any) -> str | None:
     homes = {type(runner).__module__, *(type(builder).__module__ for builder in builders)}
     if homes != {modules["runner"], modules["metadata"]}:
         return "the model or its runner is of another kind"
-    if config.speculative_config or config.use_replayssm_trackers:
-        return "only the GPU knows in which block a request with drafts is"
+    is_mtp = type(runner.speculator).__name__ == names.MTP_DRAFTER
+    if config.speculative_config and (not is_mtp or runner.adaptive_verification):
+        return "of the ways to draft, they serve only MTP with all its drafts verified"
+    if config.use_replayssm_trackers and not runner.model_state.speculation:
+        return "vLLM's own replay plans each step"
     splits = [parallel.data_parallel_size, parallel.pipeline_parallel_size]
     splits += parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size
     if max(splits) > 1 or parallel.use_ubatching or parallel.enable_elastic_ep:
@@ -56,7 +60,7 @@ class StepReuse:
     def __init__(self, stock_state: type):
         self.stock_state = stock_state
         self.is_on: bool | None = None  # settled at the first decode step, when all is built
-        self.rows: Any = None  # of the step in progress, if it gives each one token
+        self.rows: Any = None  # of the step in progress, if each only decodes, in one block
         self.kept: Any = None  # the rows whose tables are in the buffers
         self.repeats = False
         self.last: dict[str, Any] = {}  # the last step's results, by the method that gave them
@@ -72,6 +76,7 @@ class StepReuse:
         kinds = [type(builder).__name__ for builder in _builders(runner, of_states=False)]
         # Then all attention layers take the same path to the function behind which ours stands.
         self.attends_one_way = len(kinds) == 1 and kinds[0] in names.ATTENTION_METADATA
+        self.behind, self.ahead = drafts.reach(runner.vllm_config)
         skipped = [
             plugins.methods(runner, *_OF_THE_RUNNER),
             plugins.methods(self.stock_state, *_OF_THE_STATE),
@@ -82,10 +87,16 @@ class StepReuse:
 
     def begin(self, state: Any, output: Any) -> None:
         cached = output.scheduled_cached_reqs
-        count = len(cached.req_ids)
-        if count and count == output.total_num_scheduled_tokens:  # so none is new
-            block = state._mamba_ctx.block_size if state.prefix_caching else sys.maxsize
-            self.rows = cached.req_ids, [n // block for n in cached.num_computed_tokens]
+        drafted = {name: len(own) for name, own in output.scheduled_spec_decode_tokens.items()}
+        count = len(cached.req_ids) + sum(drafted.values())
+        if not count or count != output.total_num_scheduled_tokens:  # so none is new
+            return
+        block = state._mamba_ctx.block_size if state.prefix_caching else sys.maxsize
+        blocks = [(n + self.ahead) // block for n in cached.num_computed_tokens]
+        if not self.behind or blocks == [
+            max(n - self.behind, 0) // block for n in cached.num_computed_tokens
+        ]:
+            self.rows = cached.req_ids, blocks, drafted
             self.repeats = self.rows == self.kept and not any(cached.new_block_ids)
 
     def result_of(self, renew: Function, stock: Function, *arguments: Any, **named: Any) -> Any:
@@ -117,11 +128,11 @@ def _inputs(reuse: StepReuse, last: Any, _: Function, runner: Any, output: Any, 
     )
     batch.logits_indices = reuse.runner_module.combine_sampled_and_draft_tokens(
         *(buffers.input_ids, rows, requests.last_sampled_tokens, starts, batch.seq_lens),
-        *(requests.prefill_len.gpu, requests.draft_tokens, batch.cu_num_logits, batch.num_reqs),
+        *(requests.prefill_len.gpu, requests.draft_tokens, batch.cu_num_logits, batch.num_tokens),
     )
     batch.num_computed_tokens_np = requests.num_computed_tokens_np[batch.idx_mapping_np]
     lengths = numpy.zeros(batch.num_reqs_after_padding, numpy.int32)
-    lengths[: batch.num_reqs] = batch.num_computed_tokens_np + 1
+    lengths[: batch.num_reqs] = batch.num_computed_tokens_np + batch.num_scheduled_tokens
     batch.seq_lens_cpu_upper_bound = torch.from_numpy(lengths)
     batch.has_structured_output_reqs = output.has_structured_output_requests
     return batch
