@@ -10,8 +10,8 @@ import torch
 import gdn_decode
 from gdn_decode.schedule import Gpu
 from gdn_patch.server.vllm.head import building
-from support import beside_stock, tiny
-from support.beside_stock import OURS, STOCKS, answer, compared
+from support import head_scenarios, tiny
+from support.head_scenarios import OURS, STOCKS, answer, compared
 from support.tiny import Engine
 
 
@@ -36,7 +36,7 @@ def test_it_draws_stocks_tokens_and_leaves_it_what_needs_all_logits(log):
             answer(engine, [kind], 2)
         assert not pairs
 
-    runner = beside_stock.runner_of(engine)
+    runner = head_scenarios.runner_of(engine)
     weight = runner.model.lm_head.weight
     changes = (
         lambda: engine.engine.collective_rpc("reload_weights"),

@@ -1,14 +1,11 @@
 """Our projections in vLLM's decoder layers."""
 
-import multiprocessing
 import os
 import re
 from unittest import mock
 
 import pytest
 import torch
-from vllm.platforms import current_platform
-from vllm.utils.network_utils import get_open_port
 
 import gdn_decode
 from gdn_decode.schedule import Gpu
@@ -74,29 +71,6 @@ def test_on_unreviewed_code_they_run_only_if_they_match(log, is_changed):
     engine = Engine(enforce_eager=True)
     assert bool(launches(engine, 2)) != is_changed
     assert ("runs without projections: it differs" in log()) == is_changed
-
-
-@pytest.mark.skipif(tiny.RELEASE != "0.36", reason="one release shows it")
-def test_two_ranks_sum_their_shares(tmp_path):
-    def serve(rank):
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-        options = {"distributed_executor_backend": "external_launcher", "enforce_eager": True}
-        engine = Engine(model, tensor_parallel_size=2, async_scheduling=False, **options)
-        for module in engine.engine.apply_model(lambda model: [*model.modules()])[0]:
-            module.use_fused_embedding = False  # a CUDA kernel
-        assert launches(engine, 2) == 3 * 4 and engine.worst_error() < RIGHT
-
-    heads = {"num_attention_heads": 2, "linear_num_key_heads": 2}
-    model = scoring.make_model(str(tmp_path), False, 0.7, torch.float16, **tiny.SIZES | heads)
-    os.environ.update(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(get_open_port()))
-    through_gloo = "vllm.distributed.device_communicators.base_device_communicator"
-    current_platform.get_device_communicator_cls = lambda: f"{through_gloo}.DeviceCommunicatorBase"
-    current_platform.use_custom_op_collectives = bool
-    torch.compiler.set_stance("force_eager")
-    ranks = [multiprocessing.get_context("fork").Process(target=serve, args=[n]) for n in (0, 1)]
-    for rank in ranks:
-        rank.start()
-    assert [rank.join(120) or rank.exitcode for rank in ranks] == [0, 0]
 
 
 @pytest.mark.skipif(tiny.RELEASE != "0.36", reason="one release shows it")

@@ -84,7 +84,7 @@ def test_the_contracts_hold_in_each_release(real):
         sources = {} if version == INSTALLED else {"PYTHONPATH": str(fetch("vllm", version))}
         run(*command, "-k", chosen, cwd=ROOT, **sources, **NO_GPU)
 
-    only_once = "test_reading or test_calibrating or on_unreviewed or two_ranks"  # to save time
+    only_once = "test_reading or test_calibrating or on_unreviewed"  # to save time
     shares = [f"not ({edited} or {only_once})", f"not ({edited})", edited]
     with ThreadPoolExecutor() as pool:  # in turn, they would outlast all other tests
         list(pool.map(check, ["0.35.0", INSTALLED, INSTALLED], shares))

@@ -12,7 +12,7 @@ from gdn_decode.attention.schedules import ONE, VARIANTS, Shape
 from gdn_decode.launch import gpu_of
 from gdn_patch.hosts.vllm.names import attention_rival
 from support import engines
-from support.engines import as_close_as, unasked
+from support.engines import as_close_as, mtp, unasked
 from support.scoring import make_model
 
 pytestmark = engines.MARKS
@@ -22,8 +22,7 @@ STOCK, ASKED = {"GDN_DECODE_DISABLE": "1"}, {"GDN_DECODE_ATTENTION": "1"}
 TRITON = {"attention_backend": "TRITON_ATTN"}
 FP8 = {"kv_cache_dtype": "fp8", "max_model_len": 1024}  # its blocks are twice as long
 FP8 |= {"attention_config": {"flash_attn_version": 3}}  # 0.36 would take 4, a separate package
-MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
-OPTIONS = {"flash": unasked(), "triton": TRITON, "drafts": MTP, "fp8": FP8}
+OPTIONS = {"flash": unasked(), "triton": TRITON, "drafts": mtp(), "fp8": FP8}
 HOSTS_KERNELS = r"FlashAttnFwd|flash_fwd|unified_attention"
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from support import engines, fp8_checkpoint
-from support.engines import as_close_as
+from support.engines import as_close_as, mtp
 from support.scoring import make_model
 
 pytestmark = engines.MARKS
@@ -13,7 +13,6 @@ pytestmark = engines.MARKS
 SCENARIOS = ["small_and_large_batches", "arrivals"]
 STOCK = {"GDN_DECODE_DISABLE": "1"}
 ASKED = {"GDN_DECODE_PROJECTIONS": "1", "GDN_DECODE_STRICT": "1"}
-MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 ENGINES = ["bf16", "fp8", "bf16 with drafts", "fp8 with drafts", "next", "next with drafts"]
 
 
@@ -24,7 +23,7 @@ def reports(tmp_path_factory):
     mixture = make_model(tmp_path_factory.mktemp("next"), qwen3_next=True, embeddings=0.7)
     models, jobs = {"bf16": (bf16, bf16), "fp8": (fp8, bf16), "next": (mixture, mixture)}, {}
     for name in ENGINES:
-        (model, exact), options = models[name.split()[0]], MTP if "drafts" in name else {}
+        (model, exact), options = models[name.split()[0]], mtp() if "drafts" in name else {}
         jobs[name] = engines.Job(model, options, ASKED, SCENARIOS, unquantised=exact)
         jobs[f"stock {name}"] = jobs[name]._replace(variables=STOCK)
     jobs["bf16"] = jobs["bf16"]._replace(scenarios=[*SCENARIOS, "reloaded_weights"])

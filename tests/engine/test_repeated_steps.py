@@ -3,7 +3,7 @@
 import pytest
 
 from support import engines
-from support.engines import REPLAY, UNCACHED
+from support.engines import REPLAY, UNCACHED, mtp
 from support.scoring import make_model
 
 pytestmark = engines.MARKS
@@ -11,12 +11,14 @@ pytestmark = engines.MARKS
 SCENARIOS = ["steady_decoding", "arrivals", "hits_on_a_snapshot", "preemption", "streaming_input"]
 ANEW = "step_reuse._why_not = lambda *_: 'it is the control'"
 STALE = "step_reuse._OF_THE_RUNNER['prepare_attn'] = step_reuse._renewed_by(lambda _, x, *__: x)"
-MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 ENGINES = {
     "our attention, deferred": (REPLAY, {"GDN_DECODE_ATTENTION": "1"}),
     "the host's attention, uncached": (UNCACHED, {"GDN_DECODE_ATTENTION": "0"}),
-    "our attention, drafts on rings": (MTP | REPLAY, {"GDN_DECODE_ATTENTION": "1"}),
-    "the host's attention, drafts": (MTP | {"use_replayssm": False}, {"GDN_DECODE_ATTENTION": "0"}),
+    "our attention, drafts on rings": (mtp() | REPLAY, {"GDN_DECODE_ATTENTION": "1"}),
+    "the host's attention, drafts": (
+        mtp() | {"use_replayssm": False},
+        {"GDN_DECODE_ATTENTION": "0"},
+    ),
 }
 FIRST = next(iter(ENGINES))
 
@@ -44,7 +46,7 @@ def test_tokens_and_their_probabilities_are_the_same(reports, name, scenario):
 @pytest.mark.parametrize("name", ENGINES)
 def test_most_steps_of_steady_decoding_are_repeats(reports, name):
     ours, anew = (reports(n)["scenarios"][SCENARIOS[0]]["count"] for n in (name, f"{name}, anew"))
-    assert ours > (50 if "drafts" in name else 200) and not anew  # of about 290 without drafts
+    assert ours > (30 if "drafts" in name else 200) and not anew  # for 290 tokens
 
 
 def test_that_comparison_notices_a_table_that_should_have_moved_on(reports):

@@ -7,7 +7,17 @@ from importlib.util import find_spec
 import pytest
 
 from support import engines
-from support.engines import BROKEN, HALF, NGRAM, REPLAY, UNCACHED, UNCOMPILED, as_close_as, unasked
+from support.engines import (
+    BROKEN,
+    HALF,
+    NGRAM,
+    REPLAY,
+    UNCACHED,
+    UNCOMPILED,
+    as_close_as,
+    mtp,
+    unasked,
+)
 from support.scoring import make_model
 
 pytestmark = engines.MARKS
@@ -20,11 +30,6 @@ SCENARIOS = [
 # Stock gets these wrong, or has been said to. So they are held to its error in another scenario.
 UNLIKE_STOCK = ["streaming_input", "a_tail_as_long_as_a_speculative_step"]
 CONTROLS = ["hits_on_a_snapshot_without_the_fold", "one_token_chunks_without_the_fold"]
-
-
-def mtp(drafts=3):
-    return {"speculative_config": {"method": "mtp", "num_speculative_tokens": drafts}}
-
 
 STOCK, EAGER = {"GDN_DECODE_DISABLE": "1"}, {"enforce_eager": True}
 ANY_GPU = {"GDN_DECODE_DEFERRED_WRITES": "1"}

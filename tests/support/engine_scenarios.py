@@ -28,7 +28,7 @@ from gdn_patch.server.states import STATES
 from gdn_patch.server.vllm import attention, calibration, drafts, host, layer, steps
 from gdn_patch.server.vllm.engine import graph_sizes, step_reuse
 from gdn_patch.settings import disabled
-from support import cache_audit, faults, planted, unseen
+from support import cache_audit, faults, head_scenarios, planted, unseen
 
 FOR_SET_UPS = attention, deferring, expert_layer, faults, graph_sizes, unseen
 FOR_CALIBRATIONS = calibration, planted, supervisor
@@ -185,7 +185,8 @@ def main(job, result):
     driver = Driver(vllm.LLM(job["model"], **job["options"]).llm_engine)
     at_start = compiled_variants()
     speculation_at_start = compiled_variants(["verify", "fold"])
-    others_at_start = {name: compiled_variants([name]) for name in ("attention", "moe", "linear")}
+    others = ("attention", "moe", "linear", "head")
+    others_at_start = {name: compiled_variants([name]) for name in others}
     report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config
     report["replay"] = driver.engine.vllm_config.cache_config.use_replayssm
@@ -201,9 +202,10 @@ def main(job, result):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         scenarios.arrivals(driver)
     report["kernels"] = sorted({event.name for event in profile.events()})
+    known = vars(head_scenarios) | vars(scenarios) | globals()
     for name in job["scenarios"]:
         driver.outputs = {}
-        scenario = (vars(scenarios) | globals())[name.removesuffix("_unfolded")]
+        scenario = known[name.removesuffix("_unfolded")]
         count = (without_any_fold(scenario) if name.endswith("_unfolded") else scenario)(driver)
         report["scenarios"][name] = {"count": count, "requests": list(driver.outputs.values())}
         report["compiled_while_serving"] = compiled_variants() - at_start
