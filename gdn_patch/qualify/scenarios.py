@@ -149,7 +149,7 @@ def without_logprobs(driver: Driver) -> int:
         for first in range(0, len(prompts), at_once):
             rounds = []
             for logprobs in (0, None):
-                more = {**sampling, "logprobs": logprobs}
+                more: dict[str, Any] = {**sampling, "logprobs": logprobs}
                 rounds.append(
                     [driver.add(x, 4, seed=n, **more) for n, x in prompts[first:][:at_once]]
                 )

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,13 +23,17 @@ def are_all_ours(config: Any) -> bool:
     )
 
 
-def all_agree(agrees: bool, group: str) -> bool:
-    """Every worker of vLLM's group of this name must call it."""
+def unanimous(own_votes: Sequence[bool], group: str) -> list[bool]:
+    """Every worker of vLLM's group of this name must call it, with as many votes."""
     peers = getattr(importlib.import_module("vllm.distributed"), f"get_{group}_group")()
-    votes = torch.tensor([int(agrees)], device="cpu")
+    votes = torch.tensor(own_votes, dtype=torch.int64, device="cpu")
     if peers.world_size > 1:
         torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MIN, peers.cpu_group)
-    return bool(votes)
+    return votes.bool().tolist()
+
+
+def all_agree(agrees: bool, group: str) -> bool:
+    return unanimous([agrees], group)[0]
 
 
 def _token_bytes(config: Any) -> int:

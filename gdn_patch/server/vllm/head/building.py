@@ -1,6 +1,7 @@
 """Whether a worker gets a screened head, once it knows how large its cache will be."""
 
 import weakref
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -143,8 +144,8 @@ def _build(worker: Any, for_cache: int) -> "Head | Verdict":
 
 def _by_all_ranks(taken: Taken) -> Taken:
     """Ours and stock exchange different things, so all ranks must choose alike."""
-    votes = [[n for n in policy.SIZES if workers.all_agree(n in own, "tp")] for own in taken]
-    return Taken(*map(frozenset, votes))
+    votes = (workers.unanimous([n in own for n in policy.SIZES], "tp") for own in taken)
+    return Taken(*(frozenset(compress(policy.SIZES, each)) for each in votes))
 
 
 def settle(worker: Any, for_cache: int) -> int:

@@ -1,6 +1,7 @@
 """The end of a decode step: from hidden states to tokens and drafts, without all the logits."""
 
 import weakref
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy
@@ -24,7 +25,7 @@ class Wanted(NamedTuple):
     """By the requests of a step."""
 
     k: int
-    has_bias: bool
+    processors: list[Any]  # of vLLM's, those that they use
 
 
 def wanted_by(sampler: Any, requests: Any) -> Wanted | None:
@@ -40,7 +41,8 @@ def wanted_by(sampler: Any, requests: Any) -> Wanted | None:
     ):
         return None
     users = biases.use_logit_bias, penalties.use_penalty, bad_words.num_bad_words.np
-    return Wanted(int(k), any(each[requests].any() for each in users))
+    is_used = (each[requests].any() for each in users)
+    return Wanted(int(k), [*compress(sampler.logits_processors, is_used)])
 
 
 class Head:
@@ -66,7 +68,7 @@ class Head:
             self.requests, self.wanted = batch.req_ids, wanted_by(sampler, batch.idx_mapping_np)
         return self.wanted if self.verifies or not batch.num_draft_tokens else None
 
-    def bias(self, sampler: Any, batch: Any) -> Tensor:
+    def bias(self, processors: list[Any], batch: Any) -> Tensor:
         """What vLLM's own processors make of zeros: each of them only adds, or bars a token."""
         rows = batch.num_tokens
         context = self.context(
@@ -79,7 +81,7 @@ class Head:
             seq_lens_upper_bound_np=batch.seq_lens_cpu_upper_bound.numpy(),
         )
         bias = batch.positions.new_zeros(rows, self.vocabulary, dtype=torch.float32)
-        for processor in sampler.logits_processors:
+        for processor in processors:
             bias = processor.apply(bias, context)
         return bias
 
@@ -109,7 +111,7 @@ class Head:
         batch = host.module("step inputs").InputBatch.make_dummy(1, 1, runner.input_buffers)
         screened = self.shard.screened
         x = torch.ones_like(screened.weight[:1])
-        screened.topk(x, 1, self.bias(runner.sampler, batch)[:, self.shard.rows])
+        screened.topk(x, 1, self.bias([], batch)[:, self.shard.rows])
         self.draw(runner.sampler, batch, *screened.topk(x, 1))
         if self.taken.drafted:
             screened.draft(x)
@@ -134,7 +136,7 @@ def _sample(_: Function, runner: Any, hidden: Tensor, batch: Any, grammar: Any) 
     sampler, rows = runner.sampler, batch.num_reqs + batch.num_draft_tokens
     if not (wanted := head.wanted_in(sampler, batch, rows)) or grammar is not None:
         return NotImplemented
-    bias = head.bias(sampler, batch) if wanted.has_bias else None
+    bias = head.bias(wanted.processors, batch) if wanted.processors else None
     output = head.draw(sampler, batch, *head.shard.topk(hidden[:rows], wanted.k, bias))
     return output, output.num_sampled, output.num_rejected
 
