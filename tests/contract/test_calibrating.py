@@ -65,6 +65,7 @@ SCHEDULES = {
         "verify": (4, 32, 1),
         "attention": (16, 64, 4, 1, 8),
         "projections": (16, 4, 32, 1),
+        "head": (64, 4, 3),
     }.items()
     for kind in [tuning.VARIANTS[name].schedule_type]
 }
@@ -81,9 +82,9 @@ def test_status_says_what_will_be_measured_most_valuable_first(tmp_path, measure
     gdn_patch.patch()
     dense = saved(transformers.Qwen3_5TextConfig(**FOUR_B), tmp_path / "dense")
     found, needs = planned(dense, RTX)
-    assert needs[:7] == [
-        *("packed", "step", "step, norm", "deferred", "projections", "prefill/flashinfer"),
-        "attention/vLLM's FlashAttention 2",
+    assert needs[:8] == [
+        *("packed", "step", "step, norm", "deferred", "projections", "head"),
+        *("prefill/flashinfer", "attention/vLLM's FlashAttention 2"),
     ]
     assert "runs at the next start" in found["calibration"].why
     assert {found[name].state for name in ("lean step", "deferred writes")} == {"undecided"}

@@ -92,6 +92,7 @@ class GdnModelState(Stock):
         every = build(input_batch, *others, **named)
         if self.reuse and self.reuse.repeats and self.has_drafts:
             self._renew_acceptance(input_batch, every)
+            self._replayssm_query_start_loc = input_batch.query_start_loc  # each step uses it up
         if self.speculation:
             self.speculation.before_step(self, input_batch, every)
         if self.folds:
@@ -108,7 +109,6 @@ class GdnModelState(Stock):
         for buffer in {id(each): each for each in buffers if each is not None}.values():
             rows = buffer[: batch.num_reqs]
             torch.index_select(self.num_accepted_tokens_gpu, 0, batch.idx_mapping, out=rows)
-        self._replayssm_query_start_loc = batch.query_start_loc
 
     def postprocess_state(self, *arguments: Any, **named: Any) -> None:
         """After sampling, vLLM notes what was accepted, and takes snapshots for prefix caching."""
