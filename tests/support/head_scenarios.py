@@ -107,10 +107,13 @@ def _distribution(logits, temperature, top_k, top_p, min_p, logit_bias):
 
 def draws_from_one_state(driver):
     """Gives the chance of counts so far from float64's, by Pearson's test, and their sum."""
-    runner, kind = runner_of(driver), SAMPLED | {"min_p": 0.05, "logit_bias": {5: 9.0}}
+    runner = runner_of(driver)
     weight = _head_of(runner).shard.screened.weight
     x = torch.randn(weight.shape[1], generator=torch.Generator().manual_seed(0)).to(weight)
-    p = _distribution(weight.double() @ x.double(), **kind).cpu()
+    logits = weight.double() @ x.double()
+    lead = {5: (logits.max() - logits[5]).item() + 3}  # a favourite, so that temperature matters
+    kind = SAMPLED | {"min_p": 0.05, "logit_bias": lead}
+    p = _distribution(logits, **kind).cpu()
     sample = runner.sample
 
     def from_x(hidden, batch, grammar):
