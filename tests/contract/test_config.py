@@ -9,9 +9,11 @@ import torch
 import transformers
 
 import gdn_patch
+from gdn_decode.head.schedules import Shape
 from gdn_decode.schedule import H100, INTERPRETER, Gpu
 from gdn_patch import verdicts
 from gdn_patch.errors import PatchError
+from gdn_patch.server.core import head
 from gdn_patch.server.vllm import forecast as forecasting
 from gdn_patch.server.vllm import workers
 from support import tiny
@@ -95,6 +97,9 @@ def test_larger_graphs_leave_a_users_choice_and_other_models_alone(tmp_path):
 def test_the_docs_quote_the_block_of_a_default_server(tmp_path):
     gdn_patch.patch()
     found = as_served(saved(transformers.Qwen3_5TextConfig(**FOUR_B), tmp_path))
+    assert found["screened head"].why.endswith("if the cache gets 11.8 GiB")
+    shape = Shape(248320, FOUR_B["hidden_size"])
+    found["screened head"] = head.verdict(shape, HOPPER, head.wins(shape, HOPPER, False))
     quoted = re.findall(r"^gdn-decode \| (.*)", (ROOT / "docs/deploying.md").read_text(), re.M)
     assert quoted == verdicts.lines(found)
 
@@ -106,6 +111,7 @@ def test_a_measured_gpu_gets_every_feature(tmp_path, gpu):
     for options, off in (({}, {"half reads"}), (mtp(), {"half reads", "fused step"})):
         found = as_served(dense, gpu, **options)
         to_calibrate = {"projections"} if gpu.name == H100 else set()
+        assert found.pop("screened head").state == "undecided"  # until the cache's size is known
         assert {name for name in found if not found[name].is_on} == off | to_calibrate, found
     sparse = saved(transformers.Qwen3_5MoeTextConfig(), tmp_path / "sparse")
     assert "takes steps of up to" in as_served(sparse, gpu)["experts"].why

@@ -9,6 +9,7 @@ import torch
 
 import gdn_decode
 from gdn_decode.schedule import Gpu
+from gdn_patch.server.vllm import workers
 from gdn_patch.server.vllm.head import building
 from support import head_scenarios, tiny
 from support.head_scenarios import OURS, STOCKS, answer, compared
@@ -60,6 +61,28 @@ def test_it_picks_drafts_and_verifies_them_as_stock_does(log):
     assert draft.called and all(ours == stock for ours, stock in pairs)
     assert {len(tokens) for (tokens, *_), _ in pairs} >= {1, 3}  # none of the drafts, and all
     assert "WARNING" not in log()
+
+
+def test_a_made_up_rejection_of_the_only_allowed_token_keeps_that_token():
+    engine = Engine(
+        **tiny.mtp(1, rejection_sample_method="synthetic", synthetic_acceptance_length=1)
+    )
+    only = OURS[1] | {"allowed_token_ids": [7]}
+    with compared(engine) as pairs, mock.patch.object(gdn_decode.ScreenedHead, "draft") as draft:
+        draft.side_effect = lambda x: torch.full([len(x)], 7)
+        answer(engine, [only, OURS[1]], 4)
+    assert pairs and all(ours == stock for ours, stock in pairs)
+    assert [7] * 4 in [each["tokens"] for each in engine.outputs.values()]
+
+
+def test_its_copies_come_out_of_a_measured_cache_only_if_the_context_still_fits():
+    engine = Engine(enforce_eager=True)
+    worker = engine.engine.engine_core.engine_core.model_executor.driver_worker
+    engine.config.cache_config.kv_cache_memory_bytes = None
+    least = workers.least_cache_bytes(engine.config, engine.block)
+    cost = (1 << 30) - building.settle(worker, 1 << 30)
+    assert cost > 256 << 20 and building.settle(worker, least + cost) == least
+    assert building.settle(worker, least + cost - 1) == least + cost - 1
 
 
 def test_settings_that_it_cannot_serve_leave_it_out():

@@ -34,6 +34,16 @@ def _rows(output):
     return [(own[:sampled], rejected, len(own)) for own, sampled, rejected in every]
 
 
+def _mend_empty_draws(ours, stock, batch):
+    """A made-up rejection can hit the only token that the filters allow. Stock then draws from
+    nothing and gives token 0, while we keep that token.
+    """
+    starts = batch.cu_num_logits.tolist()
+    for (own, *_), (tokens, rejected, _), start in zip(ours, stock, starts, strict=False):
+        if rejected and tokens[-1] == 0 and own[-1] == batch.input_ids[start + len(tokens)]:
+            tokens[-1] = own[-1]
+
+
 def _head_of(runner):
     from gdn_patch.server.vllm.head import sampling
 
@@ -55,7 +65,10 @@ def compared(driver):
             found = ours(*given)
         if spy.called:
             with mock.patch.object(runner.model_state, "compute_sample_logits", logits):
-                pairs.extend(zip(_rows(found[0]), _rows(stock(runner, *given)[0]), strict=True))
+                both = _rows(found[0]), _rows(stock(runner, *given)[0])
+            if head.rates is not None:
+                _mend_empty_draws(*both, given[1])
+            pairs.extend(zip(*both, strict=True))
         return found
 
     with mock.patch.object(runner, "sample", sample):
