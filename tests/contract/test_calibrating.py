@@ -22,7 +22,7 @@ from gdn_patch.calibration.results import Outcome
 from gdn_patch.server.states import STATES
 from gdn_patch.server.vllm import calibration, facts
 from support import tiny
-from support.tiny import mtp
+from support.driving import mtp
 
 RTX = Gpu("cuda", 89, 32, "RTX 4090")
 UNTIMED = RTX._replace(name=INTERPRETER.name)  # the engine's kernels go by its figures

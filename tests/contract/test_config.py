@@ -17,8 +17,9 @@ from gdn_patch.server.core import head
 from gdn_patch.server.vllm import forecast as forecasting
 from gdn_patch.server.vllm import workers
 from support import tiny
+from support.driving import mtp
 from support.paths import ROOT
-from support.tiny import PIECEWISE, RELEASE, mtp
+from support.tiny import PIECEWISE, RELEASE
 
 HOPPER = Gpu("cuda", 90, 32, "NVIDIA H200")
 AS_VLLM_SERVE = dict.fromkeys(("attention_backend", "gdn_prefill_backend", "compilation_config"))

@@ -11,7 +11,8 @@ import gdn_decode
 from gdn_decode.schedule import Gpu
 from gdn_patch.server.vllm import workers
 from gdn_patch.server.vllm.head import building
-from support import head_scenarios, tiny
+from support import tiny
+from support.driving import mtp, runner_of, worker_of
 from support.head_scenarios import OURS, STOCKS, answer, compared
 from support.tiny import Engine
 
@@ -37,7 +38,7 @@ def test_it_draws_stocks_tokens_and_leaves_it_what_needs_all_logits(log):
             answer(engine, [kind], 2)
         assert not pairs
 
-    runner = head_scenarios.runner_of(engine)
+    runner = runner_of(engine)
     weight = runner.model.lm_head.weight
     changes = (
         lambda: engine.engine.collective_rpc("reload_weights"),
@@ -54,7 +55,7 @@ def test_it_draws_stocks_tokens_and_leaves_it_what_needs_all_logits(log):
 
 
 def test_it_picks_drafts_and_verifies_them_as_stock_does(log):
-    engine = Engine(**tiny.mtp(2))
+    engine = Engine(**mtp(2))
     assert re.search("screened head +on .* and picks drafts", log())
     with compared(engine) as pairs, spy_on("draft") as draft:
         answer(engine, OURS, 7)
@@ -64,9 +65,7 @@ def test_it_picks_drafts_and_verifies_them_as_stock_does(log):
 
 
 def test_a_made_up_rejection_of_the_only_allowed_token_keeps_that_token():
-    engine = Engine(
-        **tiny.mtp(1, rejection_sample_method="synthetic", synthetic_acceptance_length=1)
-    )
+    engine = Engine(**mtp(1, rejection_sample_method="synthetic", synthetic_acceptance_length=1))
     only = OURS[1] | {"allowed_token_ids": [7]}
     with compared(engine) as pairs, mock.patch.object(gdn_decode.ScreenedHead, "draft") as draft:
         draft.side_effect = lambda x: torch.full([len(x)], 7)
@@ -77,7 +76,7 @@ def test_a_made_up_rejection_of_the_only_allowed_token_keeps_that_token():
 
 def test_its_copies_come_out_of_a_measured_cache_only_if_the_context_still_fits():
     engine = Engine(enforce_eager=True)
-    worker = engine.engine.engine_core.engine_core.model_executor.driver_worker
+    worker = worker_of(engine)
     engine.config.cache_config.kv_cache_memory_bytes = None
     least = workers.least_cache_bytes(engine.config, engine.block)
     cost = (1 << 30) - building.settle(worker, 1 << 30)
@@ -92,9 +91,9 @@ def test_settings_that_it_cannot_serve_leave_it_out():
     tiny.gdn_patch.patch()
     assert why() is why(tensor_parallel_size=1) is None
     assert "LoRA" in why(enable_lora=True) and "16-bit" in why(dtype=torch.float32)
-    assert building._picks_drafts(tiny.config(**tiny.mtp()))
+    assert building._picks_drafts(tiny.config(**mtp()))
     for own in ({"draft_lm_head_quantization": "fp8"}, {"draft_sample_method": "probabilistic"}):
-        assert not building._picks_drafts(tiny.config(**tiny.mtp(**own)))
+        assert not building._picks_drafts(tiny.config(**mtp(**own)))
 
     del os.environ["GDN_DECODE_HEAD"]
     start = building.Start(config=tiny.config(), is_running=False)

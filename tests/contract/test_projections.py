@@ -11,6 +11,7 @@ import gdn_decode
 from gdn_decode.schedule import Gpu
 from gdn_patch.server.vllm import decoder_layer, projections
 from support import scoring, tiny, unseen
+from support.driving import mtp
 from support.tiny import RIGHT, Engine
 
 
@@ -79,7 +80,7 @@ def test_qwen3_next_and_its_drafter_leave_the_compiler_in_small_graphs(log, tmp_
     sizes = tiny.SIZES | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     model = scoring.make_model(str(tmp_path), True, 0.7, torch.float16, **sizes)
     compiled = tiny.OPTIONS["compilation_config"] | {"mode": 2, "backend": "eager"}
-    engine = Engine(model, compilation_config=compiled, async_scheduling=False, **tiny.mtp(1))
+    engine = Engine(model, compilation_config=compiled, async_scheduling=False, **mtp(1))
     assert re.search("projections +on +they take steps of up to 16 tokens", log())
     with mock.patch.object(gdn_decode, "verify_tokens", wraps=gdn_decode.verify_tokens) as verify:
         assert launches(engine, 6) == 3 * 4 * 2  # steps, layers with the drafter's, and launches

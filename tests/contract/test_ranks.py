@@ -11,14 +11,15 @@ from vllm.utils.network_utils import get_open_port
 
 import gdn_decode
 from support import head_scenarios, scoring, tiny
+from support.driving import mtp, runner_of
 from support.tiny import RIGHT, Engine
 
 
 def serve(model, rank):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     options = {"distributed_executor_backend": "external_launcher", "enforce_eager": True}
-    engine = Engine(model, tensor_parallel_size=2, async_scheduling=False, **options, **tiny.mtp(1))
-    runner = head_scenarios.runner_of(engine)
+    engine = Engine(model, tensor_parallel_size=2, async_scheduling=False, **options, **mtp(1))
+    runner = runner_of(engine)
     for module in (*runner.model.modules(), *runner.speculator.model.modules()):
         module.use_fused_embedding = False  # a CUDA kernel
     with mock.patch.object(gdn_decode, "fused_linear", wraps=gdn_decode.fused_linear) as spy:

@@ -12,8 +12,8 @@ import gdn_patch
 from gdn_patch.server.vllm import drafts, host, layer
 from gdn_patch.server.vllm.engine import sessions
 from support import faults, tiny
-from support.head_scenarios import runner_of
-from support.tiny import RELEASE, RIGHT, SPOILT, Engine, mtp
+from support.driving import mtp, runner_of
+from support.tiny import RELEASE, RIGHT, SPOILT, Engine
 
 only_0_36 = pytest.mark.skipif(RELEASE == "0.35", reason="it has no replay of drafts")
 

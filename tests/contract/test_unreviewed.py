@@ -22,6 +22,7 @@ from gdn_patch.server.core import layer_checks
 from gdn_patch.server.states import STATES
 from gdn_patch.server.vllm import metrics
 from support import tiny, unseen
+from support.driving import mtp
 from support.stubs import as_vllms
 from support.tiny import RIGHT, Engine
 from support.unseen import plant
@@ -143,7 +144,7 @@ def test_a_new_meaning_of_the_accepted_drafts(log):
     plant("tokens", "tokens + i_n).to(tl.int64) - 1", "tokens + i_n).to(tl.int64) * 0")
     counts = count_served()
     with mock.patch.dict("os.environ", VLLM_GDN_DECODE_KERNEL="triton"):
-        Engine(**tiny.mtp())
+        Engine(**mtp())
     assert warnings_in(log) == ["speculative and mixed batches"] and not counts["tokens"]
 
 

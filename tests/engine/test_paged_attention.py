@@ -12,7 +12,8 @@ from gdn_decode.attention.schedules import ONE, VARIANTS, Shape
 from gdn_decode.launch import gpu_of
 from gdn_patch.hosts.vllm.names import attention_rival
 from support import engines
-from support.engines import as_close_as, mtp, unasked
+from support.driving import mtp
+from support.engines import as_close_as, unasked
 from support.scoring import make_model
 
 pytestmark = engines.MARKS

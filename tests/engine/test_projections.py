@@ -5,7 +5,8 @@ import re
 import pytest
 
 from support import engines, fp8_checkpoint
-from support.engines import as_close_as, mtp
+from support.driving import mtp
+from support.engines import as_close_as
 from support.scoring import make_model
 
 pytestmark = engines.MARKS

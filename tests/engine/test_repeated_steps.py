@@ -3,7 +3,8 @@
 import pytest
 
 from support import engines
-from support.engines import REPLAY, UNCACHED, mtp
+from support.driving import mtp
+from support.engines import REPLAY, UNCACHED
 from support.scoring import make_model
 
 pytestmark = engines.MARKS

@@ -7,17 +7,8 @@ from importlib.util import find_spec
 import pytest
 
 from support import engines
-from support.engines import (
-    BROKEN,
-    HALF,
-    NGRAM,
-    REPLAY,
-    UNCACHED,
-    UNCOMPILED,
-    as_close_as,
-    mtp,
-    unasked,
-)
+from support.driving import mtp
+from support.engines import BROKEN, HALF, NGRAM, REPLAY, UNCACHED, UNCOMPILED, as_close_as, unasked
 from support.scoring import make_model
 
 pytestmark = engines.MARKS

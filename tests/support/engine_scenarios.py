@@ -29,6 +29,7 @@ from gdn_patch.server.vllm import attention, calibration, drafts, host, layer, s
 from gdn_patch.server.vllm.engine import graph_sizes, step_reuse
 from gdn_patch.settings import disabled
 from support import cache_audit, faults, head_scenarios, planted, unseen
+from support.driving import runner_of
 
 FOR_SET_UPS = attention, deferring, expert_layer, faults, graph_sizes, unseen
 FOR_CALIBRATIONS = calibration, planted, supervisor
@@ -111,7 +112,7 @@ def blocks_of_a_request(driver):
 
 def many_short_prompts(driver):
     """Gives the bytes that vLLM keeps free, and a step's most with our prefill and with its own."""
-    runner = driver.engine.engine_core.engine_core.model_executor.driver_worker.model_runner
+    runner = runner_of(driver)
     peaks = [runner.extensible_kv_cache.reserved_headroom_bytes]
     for is_handed_back in (False, True):
         for _ in range(driver.engine.vllm_config.scheduler_config.max_num_seqs):

@@ -41,10 +41,6 @@ SMALL = {
 BROKEN = "gdn_decode.launch.Launcher.compile = mock.Mock(side_effect=OSError('ptxas failed'))"
 
 
-def mtp(drafts=3, **more):
-    return {"speculative_config": {"method": "mtp", "num_speculative_tokens": drafts, **more}}
-
-
 def unasked(layers_in_a_block=2):
     """The same 100 blocks, without the override that keeps deferred writes from being default."""
     return {

@@ -8,6 +8,7 @@ from vllm.distributed import tensor_model_parallel_all_gather
 
 from gdn_patch.server import patching
 from gdn_patch.server.vllm import host
+from support.driving import runner_of
 
 SAMPLED = {"temperature": 1.5, "top_k": 20, "top_p": 0.9}
 OURS = [
@@ -22,10 +23,6 @@ STOCKS = [
     SAMPLED | {"top_k": 65},
     {"repetition_penalty": 1.2},
 ]
-
-
-def runner_of(driver):
-    return driver.engine.engine_core.engine_core.model_executor.driver_worker.model_runner
 
 
 def _rows(output):

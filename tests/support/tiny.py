@@ -34,10 +34,6 @@ PIECEWISE = {"compilation_config": {"custom_ops": ["none"]}, "max_num_batched_to
 RIGHT, SPOILT = 0.01, 0.03  # in log-probability; stock is off by up to 0.003 here
 
 
-def mtp(drafts=3, **more):
-    return {"speculative_config": {"method": "mtp", "num_speculative_tokens": drafts, **more}}
-
-
 def config(model=MODEL, **options):
     return vllm.EngineArgs(model, **copy.deepcopy(OPTIONS | options)).create_engine_config()
 

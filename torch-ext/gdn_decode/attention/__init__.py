@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import Launch, Launcher, Plan
+from ..layout import row_stride
 from ..schedule import Gpu, padded
 from . import reference, schedules
 from .call import MOST_PAIRS, Call, check, check_options, most_pieces, workspace_size
@@ -53,7 +54,7 @@ def _arguments(gpu: Gpu, call: Call, shape: Shape) -> dict[str, Any]:
         OUT_STRIDES=call.out.stride()[1:],
         CACHE=(k.shape[1], table.stride(1), *k.stride(), *call.v_cache.stride()),
         SCALE_STRIDES=sum(map(_broadcast_strides, (call.q_scale, call.k_scale, call.v_scale)), ()),
-        SINKS_STRIDE=0 if call.sinks is None else call.sinks.stride(0),
+        SINKS_STRIDE=row_stride(call.sinks),
         OPERAND=tl.float32 if gpu.interpreted else _OPERANDS.get(q.dtype, tl.float16),
         PRECISION=gpu.fp32_products if q.dtype == torch.float32 else "ieee",
     )

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..layout import row_stride
 from .experts import block_side
 
 
@@ -31,7 +32,7 @@ class Matrix(NamedTuple):
 
 def matrix_of(weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Matrix:
     _, rows, columns = weight.shape
-    strides = *weight.stride()[:2], 0 if bias is None else bias.stride(0)
+    strides = *weight.stride()[:2], row_stride(bias)
     blocks = (
         ()
         if scale is None

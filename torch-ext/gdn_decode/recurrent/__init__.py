@@ -52,7 +52,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         columns = chunk_width(V, torch.float32, schedule)
         arguments = dict(
             strides,
-            old_stride=0 if old is None else old.stride(0),
+            old_stride=layout.row_stride(old),
             T=T,
             H=H,
             HV=HV,
