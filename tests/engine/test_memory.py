@@ -23,7 +23,7 @@ def report(tmp_path_factory):
     # vLLM 0.36 sizes its cache by steps on unwritten memory, whose logits may be NaN. Unless the
     # vocabulary fills a block of its sampler, that can then pick a token which does not exist.
     model = make_model(tmp_path_factory.mktemp("model"), vocab_size=1024, **heads)
-    job = engines.Job(model, DEFAULT_CACHE | BUSY, {}, ["many_short_prompts"])
+    job = engines.Job(model, DEFAULT_CACHE | BUSY, {"GDN_DECODE_HEAD": "1"}, ["many_short_prompts"])
     return engines.Reports({"default": job}, tmp_path_factory.mktemp("engines"))("default")
 
 
@@ -36,3 +36,7 @@ def test_a_step_that_goes_back_to_vllm_fits_and_compiles_nothing(report):
     assert not re.findall(
         r"during inference.*(chunk_|conv|_states|gdn_|attention).*", report["log"]
     )
+
+
+def test_the_heads_copies_fit_beside_a_cache_that_vllm_measured(report):
+    assert re.search("screened head +on +it samples", report["log"]) and not report["head_compiled"]

@@ -13,28 +13,10 @@ from gdn_decode.launch import gpu_of
 from gdn_decode.schedule import Gpu
 from gdn_patch.measure.attention.layer import Inputs, Layer
 from gdn_patch.measure.ops.attention import RECORD
+from support.attending import SMALL, batch, places, reversed_with_gaps, right
 from support.numerics import BF16, DEVICE, FP16, FP32, assert_close, cloned, same_bits
 
 NAN = float("nan")
-SMALL = Layer(4, 1, 64, FP16, block=16)
-
-
-def batch(queries, lengths, layer=SMALL, **changes):
-    return Inputs(layer, DEVICE).batch(queries, lengths) | changes
-
-
-def right(x, layer=SMALL):
-    """The output, once it has been compared with float64."""
-    exact = reference.paged_attention(**x | {"out": x["out"].double()})
-    out = paged_attention(**x)
-    assert out is x["out"]
-    assert_close(out, exact, 1, RECORD.product_error(layer) + 2e-6)
-    return out
-
-
-def places(x, row, start, end):
-    keys, size = torch.arange(start, end, device=DEVICE), x["k_cache"].shape[1]
-    return x["block_table"][row, keys // size].long(), keys % size
 
 
 def alone(x, row):
@@ -231,11 +213,7 @@ def test_a_bound_on_the_queries_that_is_too_low_skips_nothing():
 def test_any_strides():
     layer = Layer(4, 2, 64, FP16, block=16, sinks=True)
     x = batch([3, 17], [150, 40], layer)
-    for name, tensor in x.items():
-        if torch.is_tensor(tensor):  # with its axes reversed in memory, and with gaps
-            axes = [*reversed(range(tensor.ndim))]
-            x[name] = tensor.new_empty(*tensor.shape[::-1], 2)[..., 0].permute(axes).copy_(tensor)
-    right(x, layer)
+    right(reversed_with_gaps(x), layer)
 
 
 @settings(max_examples=8)

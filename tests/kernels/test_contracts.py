@@ -9,6 +9,7 @@ import torch
 import triton
 
 from gdn_decode import attention, deferred, moe
+from gdn_decode.attention import prefixes
 from gdn_patch.measure.accuracy import error_limit
 from gdn_patch.measure.record import Rows
 from support.envs import environ_without_interpreter
@@ -98,7 +99,7 @@ def test_a_kernel_that_does_not_build_has_written_nothing(case, monkeypatch):
     for launcher, kernel in ((each, k) for each in case.record.launchers for k in each.kernels):
         if DEVICE == "cpu" and kernel is deferred.launcher.kernel:
             continue  # the interpreter builds nothing ahead, so the conv would have run
-        if DEVICE == "cpu" and launcher in (attention.launcher, moe.launcher):
+        if DEVICE == "cpu" and launcher in (attention.launcher, prefixes.launcher, moe.launcher):
             continue  # likewise
         x = case.arguments(2)
         before = cloned(x)
@@ -143,6 +144,8 @@ def test_offsets_past_32_bits(case):
 def test_a_rows_bits_do_not_depend_on_its_batch(case, aligned):
     record, first, found = case.record, slice(1), []
     batches = [min(n, record.most_rows) for n in ((1, 2, 3, 33, 257) if ON_GPU else (1, 3))]
+    if record.name == "prefixes":
+        pytest.skip("its groups depend on the batch")
     if not record.is_batch_invariant:  # among those that share a kernel, it is
         batches = (9, record.most_rows)
     for batch in batches:

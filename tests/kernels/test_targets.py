@@ -19,6 +19,7 @@ WON_WITH_A_SPILL = {  # bytes
 PREFILL = "gdn_decode_prefill"  # its products take nearly all registers, so a few words spill
 # Two numbers a thread: more would scatter the conv's taps, and leave the merge too few threads.
 NARROW = ("gdn_decode_deferred_conv", "gdn_decode_attention_merge")
+NARROW += ("gdn_decode_prefixes_find", "gdn_decode_prefixes_arrange")  # they read only tables
 READS_EARLY = "gdn_decode_moe_down"  # follows a kernel of ours, which writes none of that
 MOST_SHARED = {"cuda 12": 99 << 10, "cuda 8": 99 << 10, "hip": 48 << 10}
 ON_THE_OLDEST_TRITON = pytest.mark.skipif(

@@ -1,1 +1,1 @@
-"""What the record of paged attention is made of."""
+"""What the records of paged attention are made of."""

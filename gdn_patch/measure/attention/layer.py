@@ -79,15 +79,22 @@ class Inputs:
             shape, generator=self.generator, device=self.device, dtype=self.layer.dtype
         )
 
-    def batch(self, queries: Sequence[int], lengths: Sequence[int]) -> Arguments:
-        """As vLLM passes it: a head's K and V side by side, in shuffled blocks. Block 0 is idle."""
+    def batch(self, queries: Sequence[int], lengths: Sequence[int], shared: int = 0) -> Arguments:
+        """As vLLM passes it: a head's K and V side by side, in shuffled blocks. Block 0 is idle.
+
+        All requests begin with the same blocks: those that `shared` keys fill.
+        """
         layer, B, stored = self.layer, len(lengths), self.layer.shape.cache_dtype
         counts = [-(-length // layer.block) for length in lengths]
+        width, common = max([*counts, _LONGEST // layer.block]), shared // layer.block
+        counts[1:] = [count - common for count in counts[1:]]
         pool = self._normal(1 + sum(counts), layer.block, layer.H, 2 * layer.D).to(stored)
         order = 1 + torch.randperm(sum(counts), generator=self.generator, device=self.device)
-        table = order.new_zeros(B, max([*counts, _LONGEST // layer.block]), dtype=torch.int32)
+        table = order.new_zeros(B, width, dtype=torch.int32)
         columns = torch.arange(table.shape[1], device=self.device)
         table[columns < table.new_tensor(counts)[:, None]] = order.int()
+        table[1:] = table[1:].roll(common, 1)
+        table[1:, :common] = table[:1, :common]
         q = self._normal(sum(queries), layer.HQ, layer.D)
         scales = {"q_scale": 0.5, "k_scale": 2.0, "v_scale": 3.0} if layer.fp8 else {}
         return {

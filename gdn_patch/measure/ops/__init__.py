@@ -17,6 +17,7 @@ NAMES = (
     "verify",
     "deferred",
     "attention",
+    "prefixes",
     "moe",
     "linear",
     "head",

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from gdn_decode import attention
 from gdn_decode.attention.schedules import (
@@ -21,15 +20,14 @@ from gdn_decode.attention.schedules import (
     Schedule,
     wave,
 )
-from gdn_decode.launch import INTERPRETED, gpu_of
+from gdn_decode.launch import INTERPRETED
 from gdn_decode.schedule import Gpu, Variant
 
-from ..accuracy import FEW_ROWS, Outcome, worst_head_error
 from ..attention import peers
-from ..attention.layer import Inputs, Layer, chosen_layers
-from ..model import Choice
+from ..attention.layer import Inputs, Layer
+from ..attention.record import AttentionOperation
 from ..peers import Stock
-from ..record import Benchmark, Layers, Operation, Results, Sequences, Target
+from ..record import Benchmark, Layers, Target
 from ..timing import ROOM, Arguments, Runs, Workload, layer_count, over
 
 Sizes = tuple[list[int], list[int]]  # each request's queries and keys
@@ -91,10 +89,8 @@ def _benchmark(queries: int, length: int, *batches: int) -> Benchmark:
     )
 
 
-class Attention(Operation[Layer]):
+class Attention(AttentionOperation):
     name = "attention"
-    function = staticmethod(attention.paged_attention)
-    reference = staticmethod(attention.reference.paged_attention)
     launchers = (attention.launcher,)
     variants = VARIANTS
     layers = Layers(
@@ -108,9 +104,6 @@ class Attention(Operation[Layer]):
         real=(Layer(),),
         odd=Layer(7, 1, 80, torch.float16, block=48, window=100, sinks=True),
     )
-    rows = Sequences(("q", "out"), ("block_table", "seq_lens"), "cu_seqlens_q")
-    allocations = 1
-    wins_only_where_timed = True
     lone_wins_from = 64  # in a server, ours measured no faster at such wins
     calibrated_batches = (1, 2, 8, 64, 128, 256)
 
@@ -123,40 +116,10 @@ class Attention(Operation[Layer]):
         least = LONG_PROMPT if variant is LONG_PROMPTS else 1
         return x | {"max_query_len": max(x["max_query_len"], least)}
 
-    def applies(self, variant: Variant, layer: Layer) -> bool:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        return not layer.fp8 or gpu_of(device).reads_fp8
-
-    def results(self, x: Arguments, returned: Tensor) -> Results:
-        return Results(returned)
-
-    def product_error(self, layer: Layer) -> float:
-        """The weights' rounding, which averages out over a head to a fifth of an ulp."""
-        return 0.25 * torch.finfo(torch.float16 if layer.fp8 else layer.dtype).eps
-
-    def check(self, variant: Variant, layer: Layer, batch: int, rows: int, device: str) -> Outcome:
-        x = self.rows.first(rows, self.arguments(variant, layer, batch, device))
-        exact = self.reference(**x | {"out": x["out"].double()})
-        error = worst_head_error(self.function(**x), exact, 1, self.product_error(layer))
-        return Outcome([error], [self.rows.select(slice(FEW_ROWS), x, x["out"])])
-
-    def bytes_moved(self, variant: Variant, layer: Layer, batch: int) -> int:
-        return layer.bytes_for([1024] * batch)
-
-    def chosen_layers(self, choice: Choice) -> list[Layer]:
-        return chosen_layers(choice)
-
-    def benchmark_layers(self, choice: Choice) -> list[Layer]:
-        named = choice.model or choice.heads
-        return chosen_layers(choice) if named else [Layer(fp8=choice.fp8_cache)]
-
     def benchmarks(self, stock: Stock | None) -> list[Benchmark]:
         cells = (1024, 1, 8, 256), (2048, 64), (8192, 1, 8), (32768, 1)
         few = [_benchmark(queries, *cell) for queries in (1, 4) for cell in cells]
         return [*few, _benchmark(FEW_QUERIES, 8192, 1, 8), _benchmark(1024, 8192, 1)]
-
-    def rivals(self, layer: Layer, stock: Stock | None) -> dict[str, str]:
-        return peers.rivals(stock, layer)
 
     def eager_calls(self, stock: Stock | None) -> Runs:
         return _workload(partial(_alike, 1, 64), 1, Layer(), 1, stock).runs
@@ -192,9 +155,6 @@ class Attention(Operation[Layer]):
         for keys, stages in ((32, 5), (32, 3), (32, 1) if is_wide else (64, 5)):
             for waves in (1, 2, 4):
                 yield Schedule(SPLIT_ROWS, keys, 4, stages, waves * wave(gpu), True)
-
-    def compiled_as(self, schedule: Schedule) -> Schedule:
-        return schedule._replace(programs=min(schedule.programs, 1))  # their number is an argument
 
     def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> list[Schedule]:
         if variant not in _TUNED_PROMPTS:

@@ -3,66 +3,26 @@
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from ..launch import Launch, Launcher, Plan
-from ..layout import row_stride
-from ..schedule import Gpu, padded
-from . import reference, schedules
-from .call import MOST_PAIRS, Call, check, check_options, most_pieces, workspace_size
+from ..schedule import Gpu
+from . import prefixes, reference, schedules
+from .call import MOST_PAIRS, Call, check, check_options, kernel_arguments, on_cpu, workspace_size
 from .decode import gdn_decode_attention_decode_kernel
 from .merge import gdn_decode_attention_merge_kernel
 from .prompts import gdn_decode_attention_prompts_kernel
 from .reference import FP8
-from .schedules import FEW_QUERIES, SPLIT_ROWS, Schedule, Shape
+from .schedules import FEW_QUERIES, SPLIT_ROWS, Schedule
 from .work import SLOTS
 
-_OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}  # otherwise fp16
 _MERGERS, _FEW_MERGERS = 1024, 128  # programs
 _SCAN, _SMALL_BATCH = 256, 32  # requests whose sizes a program reads at a time
 
 
-def _broadcast_strides(scale: Tensor | None) -> tuple[int, ...]:
-    pairs = () if scale is None else zip(scale.shape, scale.stride(), strict=True)
-    return (0, 0, *(stride if size > 1 else 0 for size, stride in pairs))[-2:]
-
-
-def _arguments(gpu: Gpu, call: Call, shape: Shape) -> dict[str, Any]:
-    """Those that no schedule changes. Each kernel takes the ones that it names."""
-    q, k, table = call.q, call.k_cache, call.block_table
-    return dict(
-        T=len(q),
-        B=len(table),
-        most_keys=table.shape[1] * k.shape[1],
-        pool_size=len(k),
-        q_stride=q.stride(0),
-        out_stride=call.out.stride(0),
-        table_stride=table.stride(0),
-        starts_stride=call.cu_seqlens_q.stride(0),
-        lengths_stride=call.seq_lens.stride(0),
-        window=call.window or MOST_PAIRS,
-        # Without the prompts' kernel, the other takes all: a bound that is too low loses nothing.
-        most_queries=FEW_QUERIES if call.most_queries > FEW_QUERIES else MOST_PAIRS,
-        promised_queries=min(call.most_queries, FEW_QUERIES),
-        MOST_PIECES=most_pieces(shape.H, call.splits),
-        H=shape.H,
-        GROUP=shape.HQ // shape.H,
-        D=shape.D,
-        WIDTH=padded(shape.D),
-        Q_STRIDES=q.stride()[1:],
-        OUT_STRIDES=call.out.stride()[1:],
-        CACHE=(k.shape[1], table.stride(1), *k.stride(), *call.v_cache.stride()),
-        SCALE_STRIDES=sum(map(_broadcast_strides, (call.q_scale, call.k_scale, call.v_scale)), ()),
-        SINKS_STRIDE=row_stride(call.sinks),
-        OPERAND=tl.float32 if gpu.interpreted else _OPERANDS.get(q.dtype, tl.float16),
-        PRECISION=gpu.fp32_products if q.dtype == torch.float32 else "ieee",
-    )
-
-
 def _plan(gpu: Gpu, call: Call) -> Plan:
     shape = check(call, gpu)
-    known = _arguments(gpu, call, shape)
+    known = kernel_arguments(gpu, call, shape)
     T, B, H, group = (known[name] for name in ("T", "B", "H", "GROUP"))
     has_prompts = call.most_queries > FEW_QUERIES
     slot_lines = min(known["promised_queries"] * group, SPLIT_ROWS)
@@ -109,20 +69,12 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
     return Plan(merge(mergers <= _FEW_MERGERS), every, before)
 
 
-def _on_cpu(call: Call) -> None:
-    v_scale = call.v_factor if call.v_scale is None else call.v_scale
-    named = {name: getattr(call, name) for name in ("scale", "sinks", "q_scale", "k_scale", "out")}
-    reference.paged_attention(
-        *call[:6], max_query_len=call.most_queries, window=call.window, v_scale=v_scale, **named
-    )
-
-
 launcher = Launcher(
     "paged_attention",
     gdn_decode_attention_merge_kernel,
     Call,
     _plan,
-    _on_cpu,
+    on_cpu,
     written=("out", "workspace"),
     before=(gdn_decode_attention_prompts_kernel, gdn_decode_attention_decode_kernel),
 )
@@ -152,6 +104,8 @@ def paged_attention(
     splits: int | None = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
+    share_prefixes: bool = False,
+    same_batch: bool = False,
 ) -> Tensor:
     """Causal attention for B requests, whose keys and values are all in the cache already.
 
@@ -175,33 +129,52 @@ def paged_attention(
             broadcasts to [B, H]. As in the hosts, the scale of any other tensor is ignored.
         splits: the most pieces into which a request's keys are cut. None chooses.
         out: [T, HQ, D]. None allocates one like `q`, or in bf16 if that is FP8.
-        workspace: from `new_workspace`; its contents do not matter. None allocates one.
+        workspace: from `new_workspace`; only `same_batch` reads what it held. None allocates one.
+        share_prefixes: requests whose tables begin with the same blocks read those once. A row's
+            last bits then depend on its batch. It has no effect with a window or `splits`, with
+            more than 16 queries a request, or with more than 256 requests.
+        same_batch: the last call with this `workspace` shared prefixes too, and had the same
+            shapes, table and lengths, as a step's layers do. Its groups are then used again.
 
     Returns:
         `out`.
 
     Raises:
-        ValueError: for a shape, dtype or device that is not supported, and for `splits` above 1
-            with more than 16 queries.
+        ValueError: for a shape, dtype or device that is not supported, for `splits` above 1 with
+            more than 16 queries, and for `same_batch` without `share_prefixes` and a `workspace`.
     """
     check_options(max_query_len, window, splits)
+    if same_batch and not (share_prefixes and workspace is not None):
+        raise ValueError("`same_batch`: it needs `share_prefixes`, and the last call's `workspace`")
     q_scale, q_factor = _tensor_or_factor(q_scale, q)
     k_scale, k_factor = _tensor_or_factor(k_scale, k_cache)
     v_scale, v_factor = _tensor_or_factor(v_scale, v_cache)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
     out = reference.new_out(q) if out is None else out
+    may_share = share_prefixes and not (window or splits)
+    shares = may_share and prefixes.covers(q, k_cache, block_table, max_query_len)
     if workspace is None:
-        workspace = new_workspace(q, k_cache, max_query_len=max_query_len, splits=splits)
+        workspace = new_workspace(
+            q, k_cache, max_query_len=max_query_len, splits=splits, share_prefixes=shares
+        )
     tensors = q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, sinks
     options = schedules.least_alike(max_query_len), min(window or 0, MOST_PAIRS), splits or 0
     factors = scale * q_factor * k_factor, v_factor
-    launcher(Call(*tensors, q_scale, k_scale, v_scale, out, workspace, *factors, *options))
+    call = Call(*tensors, q_scale, k_scale, v_scale, out, workspace, *factors, *options, same_batch)
+    (prefixes.launcher if shares else launcher)(call)
     return out
 
 
 def new_workspace(
-    q: Tensor, k_cache: Tensor, *, max_query_len: int, splits: int | None = None
+    q: Tensor,
+    k_cache: Tensor,
+    *,
+    max_query_len: int,
+    splits: int | None = None,
+    share_prefixes: bool = False,
 ) -> Tensor:
-    """For calls with up to as many tokens, queries and splits. It stops growing at 128 tokens."""
+    """For calls with up to as many tokens, queries and splits."""
     size = workspace_size(q, k_cache, max(max_query_len, 1), splits or 0)
+    if share_prefixes:
+        size = max(size, prefixes.workspace_size(q, k_cache))
     return q.new_empty(size, dtype=torch.float32)

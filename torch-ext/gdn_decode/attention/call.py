@@ -1,13 +1,15 @@
-"""A call's arguments, their checks, and the size of its scratch memory."""
+"""A call: its checks, the size of its scratch memory, and what the kernels get of it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from .. import layout
-from ..layout import FLOATS, INTEGERS, UnsupportedError
+from ..layout import FLOATS, INTEGERS, UnsupportedError, row_stride
 from ..schedule import Gpu, padded
+from . import reference
 from .reference import FP8
 from .schedules import FEW_QUERIES, SPLIT_ROWS, Shape
 from .work import NOTES, SLOTS
@@ -16,6 +18,7 @@ MAX_HEAD_SIZE = 256
 MOST_SPLITS = 128
 MOST_PAIRS = 2**30  # of (token, head); likewise keys in a request
 
+_OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}  # otherwise fp16
 _NOTES, _SLOTS = NOTES.value, SLOTS.value
 
 
@@ -37,6 +40,7 @@ class Call(NamedTuple):
     most_queries: int  # from `least_alike`
     window: int  # 0: none
     splits: int  # 0: ours
+    same_batch: bool
 
 
 def most_pieces(H: int, splits: int) -> int:
@@ -116,3 +120,48 @@ def check_options(max_query_len: int, window: int | None, splits: int | None) ->
             f"`splits`: keys are split for up to {FEW_QUERIES} queries a request, and "
             f"`max_query_len` is {max_query_len}. Leave `splits` out"
         )
+
+
+def _broadcast_strides(scale: Tensor | None) -> tuple[int, ...]:
+    pairs = () if scale is None else zip(scale.shape, scale.stride(), strict=True)
+    return (0, 0, *(stride if size > 1 else 0 for size, stride in pairs))[-2:]
+
+
+def kernel_arguments(gpu: Gpu, call: Call, shape: Shape) -> dict[str, Any]:
+    """Those that no schedule changes. Each kernel takes the ones that it names."""
+    q, k, table = call.q, call.k_cache, call.block_table
+    return dict(
+        T=len(q),
+        B=len(table),
+        most_keys=table.shape[1] * k.shape[1],
+        pool_size=len(k),
+        q_stride=q.stride(0),
+        out_stride=call.out.stride(0),
+        table_stride=table.stride(0),
+        starts_stride=call.cu_seqlens_q.stride(0),
+        lengths_stride=call.seq_lens.stride(0),
+        window=call.window or MOST_PAIRS,
+        # Without the prompts' kernel, the other takes all: a bound that is too low loses nothing.
+        most_queries=FEW_QUERIES if call.most_queries > FEW_QUERIES else MOST_PAIRS,
+        promised_queries=min(call.most_queries, FEW_QUERIES),
+        MOST_PIECES=most_pieces(shape.H, call.splits),
+        H=shape.H,
+        GROUP=shape.HQ // shape.H,
+        D=shape.D,
+        WIDTH=padded(shape.D),
+        Q_STRIDES=q.stride()[1:],
+        OUT_STRIDES=call.out.stride()[1:],
+        CACHE=(k.shape[1], table.stride(1), *k.stride(), *call.v_cache.stride()),
+        SCALE_STRIDES=sum(map(_broadcast_strides, (call.q_scale, call.k_scale, call.v_scale)), ()),
+        SINKS_STRIDE=row_stride(call.sinks),
+        OPERAND=tl.float32 if gpu.interpreted else _OPERANDS.get(q.dtype, tl.float16),
+        PRECISION=gpu.fp32_products if q.dtype == torch.float32 else "ieee",
+    )
+
+
+def on_cpu(call: Call) -> None:
+    v_scale = call.v_factor if call.v_scale is None else call.v_scale
+    named = {name: getattr(call, name) for name in ("scale", "sinks", "q_scale", "k_scale", "out")}
+    reference.paged_attention(
+        *call[:6], max_query_len=call.most_queries, window=call.window, v_scale=v_scale, **named
+    )

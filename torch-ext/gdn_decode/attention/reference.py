@@ -29,6 +29,8 @@ def paged_attention(
     splits: int | None = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
+    share_prefixes: bool = False,
+    same_batch: bool = False,
 ) -> Tensor:
     """In float64 when `out` is."""
     out = (new_out(q) if out is None else out).zero_()

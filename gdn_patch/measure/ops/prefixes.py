@@ -1,0 +1,118 @@
+"""Paged attention with shared prefixes."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from gdn_decode import attention
+from gdn_decode.attention.prefixes.schedules import MOST_ROWS, SHARED, one_wave
+from gdn_decode.attention.schedules import FEW_QUERIES, Schedule
+from gdn_decode.launch import INTERPRETED
+from gdn_decode.schedule import Gpu, Variant
+
+from ..attention import peers
+from ..attention.layer import Inputs, Layer
+from ..attention.record import AttentionOperation
+from ..peers import Stock
+from ..record import Benchmark, Layers, Target
+from ..timing import ROOM, Arguments, Workload, layer_count, over
+
+_CHECKED_QUERIES = 4, 1, FEW_QUERIES
+_CHECKED_OWN_KEYS = (70, 17, 150) if INTERPRETED else (700, 17, 1153, 128)
+_CHECKED_PREFIX = 128 if INTERPRETED else 2000
+_LAYERS = 8  # of Qwen3.5-4B, which find their groups once
+_MOST_OWN_KEYS = 1 << 18
+
+
+def _step(layers: list[Arguments], workspace: Tensor) -> None:
+    for number, x in enumerate(layers):
+        attention.paged_attention(
+            **x, share_prefixes=True, same_batch=number > 0, workspace=workspace
+        )
+
+
+def _workload(
+    queries: int,
+    shared: int,
+    own: int,
+    layer: Layer,
+    batch: int,
+    stock: Stock | None,
+    *,
+    room: int = ROOM,
+) -> Workload:
+    """The run "apart" is our kernel that shares nothing."""
+    own = min(own, _MOST_OWN_KEYS // batch)
+    first = Inputs(layer, "cuda").batch([queries] * batch, [shared + own] * batch, shared)
+    count = min(layer_count(layer.bytes_for([shared + batch * own]), 4 * room), _LAYERS)
+    pool = torch.cat([first["k_cache"], first["v_cache"]], 3)
+    pools = [pool, *(pool.clone() for _ in range(count - 1))]
+    caches = ({"k_cache": x[..., : layer.D], "v_cache": x[..., layer.D :]} for x in cycle(pools))
+    layers = [first | each for each in islice(caches, _LAYERS)]
+    workspace = attention.new_workspace(
+        first["q"], first["k_cache"], max_query_len=queries, share_prefixes=True
+    )
+    runs = {"ours": partial(_step, layers, workspace)}
+    apart = over(layers, {"apart": attention.paged_attention})
+    return Workload({**runs, **apart, **peers.runs(stock, layer, layers)}, _LAYERS)
+
+
+def _benchmark(queries: int, shared: int, own: int, *batches: int) -> Benchmark:
+    return Benchmark(
+        f"attention, {queries} on {shared} shared keys and {own} of its own",
+        SHARED,
+        partial(_workload, queries, shared, own),
+        batches=batches,
+        bytes_moved=lambda layer, batch: layer.bytes_for([shared + batch * own]),
+    )
+
+
+class Prefixes(AttentionOperation):
+    name = "prefixes"
+    launchers = (attention.prefixes.launcher,)
+    variants = (SHARED,)
+    layers = Layers(
+        checked=(Layer(), Layer(24, 4, dtype=torch.float16, block=784), Layer(16, 2, fp8=True)),
+        small=(Layer(2, 1, 64, block=64),),
+        real=(Layer(),),
+        odd=Layer(7, 1, 80, torch.float16, block=48, sinks=True),
+    )
+    most_rows = attention.prefixes.MOST_REQUESTS
+    is_batch_invariant = False
+
+    def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
+        shared = _CHECKED_PREFIX + layer.block - 1
+        queries, own = (
+            [sizes[row % len(sizes)] for row in range(batch)]
+            for sizes in (_CHECKED_QUERIES, _CHECKED_OWN_KEYS)
+        )
+        x = Inputs(layer, device).batch(queries, [shared + keys for keys in own], shared)
+        return x | {"max_query_len": FEW_QUERIES, "share_prefixes": True}
+
+    def applies(self, variant: Variant, layer: Layer) -> bool:
+        return super().applies(variant, layer) and not layer.window
+
+    def benchmarks(self, stock: Stock | None) -> list[Benchmark]:
+        cells = (16384, 2048, 2, 8, 32), (8192, 8192, 8), (0, 8192, 8), (0, 1024, 256)
+        return [_benchmark(queries, *cell) for queries in (1, 4, FEW_QUERIES) for cell in cells]
+
+    def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
+        """A graph hides whether anything is shared, so a win must hold either way."""
+        sizes = (1, 16384, 2048), (4, 16384, 2048), (1, 0, 1024), (4, 0, 8192)
+        return [Target(partial(_workload, *each), peers=("flash", "triton")) for each in sizes]
+
+    def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:
+        most = 4 * room // layer.bytes_for([8192])
+        return [batch for batch in (2, 4, 8, 16, 32, 64, 128, 256) if batch <= max(most, 2)]
+
+    def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
+        is_large = gpu.shared_bytes > 200 << 10
+        for rows in (MOST_ROWS, 32) if is_large else (32, 16):
+            for keys, stages in ((32, 5), (32, 3), (32, 7)) if is_large else ((32, 3), (16, 3)):
+                yield Schedule(rows, keys, 4, stages, one_wave(gpu), dependent_launch=True)
+
+
+RECORD = Prefixes()
