@@ -109,10 +109,10 @@ class Prefixes(AttentionOperation):
         return [batch for batch in (2, 4, 8, 16, 32, 64, 128, 256) if batch <= max(most, 2)]
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
-        is_large = gpu.shared_bytes > 200 << 10
-        for rows in (MOST_ROWS, 32) if is_large else (32, 16):
-            for keys, stages in ((32, 5), (32, 3), (32, 7)) if is_large else ((32, 3), (16, 3)):
-                yield Schedule(rows, keys, 4, stages, one_wave(gpu), dependent_launch=True)
+        large = (MOST_ROWS, 32, 4, 5), (MOST_ROWS, 64, 4, 5), (MOST_ROWS, 64, 8, 5)
+        small = (32, 32, 4, 3), (32, 16, 4, 5), (16, 32, 4, 5)
+        for sizes in large if gpu.shared_bytes > 200 << 10 else small:
+            yield Schedule(*sizes, one_wave(gpu), dependent_launch=True)
 
 
 RECORD = Prefixes()
