@@ -25,8 +25,8 @@ def test_the_examples_run_and_write_only_their_own_slots():
 
 @pytest.mark.parametrize("page", ["attention.md", "experts.md", "head.md", "projections.md"])
 def test_the_examples_of_the_other_layers_run(page):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
-    exec(code, names := {})
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+    exec("".join(examples), names := {})
     assert names["out"].isfinite().all() and names["out"].any(dim=-1).all()
 
 

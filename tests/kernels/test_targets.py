@@ -15,6 +15,7 @@ from support.shortlists import ARCHES, MODELS
 WON_WITH_A_SPILL = {  # bytes
     "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,": 32,
     "gdn_decode_attention_prompts_kernel Schedule(rows=128, keys=64, warps=8,": 56,
+    "gdn_decode_prefixes_attend_kernel Schedule(rows=64, keys=32, warps=4,": 216,  # between tiles
 }
 PREFILL = "gdn_decode_prefill"  # its products take nearly all registers, so a few words spill
 # Two numbers a thread: more would scatter the conv's taps, and leave the merge too few threads.

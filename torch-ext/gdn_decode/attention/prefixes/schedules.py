@@ -36,7 +36,8 @@ def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
         return always(Schedule(MOST_ROWS, 64, 4, 1, programs=6))
     if gpu.backend != "cuda" or shape.cache_dtype.itemsize == 4:
         return always(Schedule(16, 16, 4, 1, one_wave(gpu), dependent_launch=True))
-    sizes = (MOST_ROWS, 32, 8, 9) if gpu.arch == 90 else (32, 32, 4, 3)
+    # The first was the fastest of ten on an H200.
+    sizes = (MOST_ROWS, 32, 4, 5) if gpu.arch == 90 else (32, 32, 4, 3)
     return always(Schedule(*sizes, one_wave(gpu), dependent_launch=True))
 
 
