@@ -1,5 +1,8 @@
 """What the records of paged attention have in common."""
 
+from collections.abc import Sequence
+from itertools import cycle, islice
+
 import torch
 from torch import Tensor
 
@@ -15,6 +18,12 @@ from ..record import Operation, Results, Sequences
 from ..timing import Arguments
 from . import peers
 from .layer import Layer, chosen_layers
+
+MOST_TUNED_KEYS = 1 << 18  # in a batch
+
+
+def in_turn(sizes: Sequence[int], batch: int) -> list[int]:
+    return list(islice(cycle(sizes), batch))
 
 
 class AttentionOperation(Operation[Layer]):

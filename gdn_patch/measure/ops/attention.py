@@ -25,7 +25,7 @@ from gdn_decode.schedule import Gpu, Variant
 
 from ..attention import peers
 from ..attention.layer import Inputs, Layer
-from ..attention.record import AttentionOperation
+from ..attention.record import MOST_TUNED_KEYS, AttentionOperation, in_turn
 from ..peers import Stock
 from ..record import Benchmark, Layers, Target
 from ..timing import ROOM, Arguments, Runs, Workload, layer_count, over
@@ -47,7 +47,6 @@ _TUNED_PROMPTS: dict[Variant, list[tuple[int, int]]] = {  # queries and keys
     PROMPTS: [(FEW_QUERIES + 1, 8192), (128, 128)],
     LONG_PROMPTS: [(LONG_PROMPT, LONG_PROMPT), (1024, 8192)],
 }
-_MOST_TUNED_KEYS = 1 << 18
 
 
 def _alike(queries: int, length: int, batch: int) -> Sizes:
@@ -55,11 +54,11 @@ def _alike(queries: int, length: int, batch: int) -> Sizes:
 
 
 def _even(queries: int, length: int, batch: int) -> Sizes:
-    return _alike(queries, min(length, _MOST_TUNED_KEYS // batch), batch)
+    return _alike(queries, min(length, MOST_TUNED_KEYS // batch), batch)
 
 
 def _ragged(queries: int, longest: int, batch: int) -> Sizes:
-    longest = min(longest, 2 * _MOST_TUNED_KEYS // batch)
+    longest = min(longest, 2 * MOST_TUNED_KEYS // batch)
     return [queries] * batch, random.Random(0).choices(range(longest // 8, longest), k=batch)
 
 
@@ -108,11 +107,8 @@ class Attention(AttentionOperation):
     calibrated_batches = (1, 2, 8, 64, 128, 256)
 
     def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
-        queries, lengths = (
-            [sizes[row % len(sizes)] for row in range(batch)]
-            for sizes in (_CHECKED_QUERIES[variant], _CHECKED_LENGTHS)
-        )
-        x = Inputs(layer, device).batch(queries, lengths)
+        queries = in_turn(_CHECKED_QUERIES[variant], batch)
+        x = Inputs(layer, device).batch(queries, in_turn(_CHECKED_LENGTHS, batch))
         least = LONG_PROMPT if variant is LONG_PROMPTS else 1
         return x | {"max_query_len": max(x["max_query_len"], least)}
 

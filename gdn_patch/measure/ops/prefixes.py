@@ -15,7 +15,7 @@ from gdn_decode.schedule import Gpu, Variant
 
 from ..attention import peers
 from ..attention.layer import Inputs, Layer
-from ..attention.record import AttentionOperation
+from ..attention.record import MOST_TUNED_KEYS, AttentionOperation, in_turn
 from ..peers import Stock
 from ..record import Benchmark, Layers, Target
 from ..timing import ROOM, Arguments, Workload, layer_count, over
@@ -24,7 +24,6 @@ _CHECKED_QUERIES = 4, 1, FEW_QUERIES
 _CHECKED_OWN_KEYS = (70, 17, 150) if INTERPRETED else (700, 17, 1153, 128)
 _CHECKED_PREFIX = 128 if INTERPRETED else 2000
 _LAYERS = 8  # of Qwen3.5-4B, which find their groups once
-_MOST_OWN_KEYS = 1 << 18
 
 
 def _step(layers: list[Arguments], workspace: Tensor) -> None:
@@ -45,7 +44,7 @@ def _workload(
     room: int = ROOM,
 ) -> Workload:
     """The run "apart" is our kernel that shares nothing."""
-    own = min(own, _MOST_OWN_KEYS // batch)
+    own = min(own, MOST_TUNED_KEYS // batch)
     first = Inputs(layer, "cuda").batch([queries] * batch, [shared + own] * batch, shared)
     count = min(layer_count(layer.bytes_for([shared + batch * own]), 4 * room), _LAYERS)
     pool = torch.cat([first["k_cache"], first["v_cache"]], 3)
@@ -85,10 +84,7 @@ class Prefixes(AttentionOperation):
 
     def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
         shared = _CHECKED_PREFIX + layer.block - 1
-        queries, own = (
-            [sizes[row % len(sizes)] for row in range(batch)]
-            for sizes in (_CHECKED_QUERIES, _CHECKED_OWN_KEYS)
-        )
+        queries, own = in_turn(_CHECKED_QUERIES, batch), in_turn(_CHECKED_OWN_KEYS, batch)
         x = Inputs(layer, device).batch(queries, [shared + keys for keys in own], shared)
         return x | {"max_query_len": FEW_QUERIES, "share_prefixes": True}
 

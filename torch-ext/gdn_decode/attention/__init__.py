@@ -29,9 +29,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
     mergers = min(T * H * slot_lines, SLOTS.value * slot_lines, T * shape.HQ)
 
     def launch(kernel: Any, schedule: Schedule, grid: int, **more: int) -> Launch:
-        every = known | more | dict(ROWS=schedule.rows, KEYS=schedule.keys, STAGES=schedule.stages)
-        every |= dict(DEPENDENT_LAUNCH=schedule.dependent_launch)
-        return Launch.of(kernel, schedule, grid, every)
+        return Launch.of(kernel, schedule, grid, known | more | schedule.constants)
 
     def prompts(schedule: Schedule) -> Launch:
         tiles = T * group // schedule.rows + min(B, T // (FEW_QUERIES + 1))

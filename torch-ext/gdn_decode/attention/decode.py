@@ -144,11 +144,7 @@ def gdn_decode_attention_decode_kernel(
                 joined = tl.fma(sums, new[:, None], joined * old[:, None])
             else:
                 cells_ptr = lines_ptr + piece * (work.NOTES + WIDTH)
-                sums_ptr = cells_ptr[:, None] + work.NOTES + columns
-                # Otherwise the keys that stream through L2 would push these out.
-                tl.store(cells_ptr + work.TOP, top, real, eviction_policy="evict_last")
-                tl.store(cells_ptr + work.TOTAL, total, real, eviction_policy="evict_last")
-                tl.store(sums_ptr, sums, real[:, None], eviction_policy="evict_last")
+                work.fill_cells(cells_ptr, top, total, sums, real)
             top = tl.full([ROWS], softmax.FLOOR, tl.float32)
             totals = tl.zeros([ROWS, KEYS], tl.float32)
             sums = tl.zeros([ROWS, WIDTH], tl.float32)

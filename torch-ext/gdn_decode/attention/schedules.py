@@ -70,6 +70,12 @@ class Schedule(NamedTuple):
         return self.rows, self.keys, self.warps
 
     @property
+    def constants(self) -> dict[str, Any]:
+        """As the kernels name them."""
+        sizes = dict(ROWS=self.rows, KEYS=self.keys, STAGES=self.stages)
+        return sizes | dict(DEPENDENT_LAUNCH=self.dependent_launch)
+
+    @property
     def compiler_options(self) -> dict[str, Any]:
         return launch_options(self.warps, self.dependent_launch, None) | {"num_stages": self.stages}
 

@@ -32,6 +32,18 @@ def as_integers(words_ptr: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fill_cells(
+    cells_ptr: tl.tensor, top: tl.tensor, total: tl.tensor, sums: tl.tensor, real: tl.tensor
+) -> None:
+    """One for each `real` row of a tile."""
+    sums_ptr = cells_ptr[:, None] + NOTES + tl.arange(0, sums.shape[1])[None, :]
+    # Otherwise the keys that stream through L2 would push these out.
+    tl.store(cells_ptr + TOP, top, real, eviction_policy="evict_last")
+    tl.store(cells_ptr + TOTAL, total, real, eviction_policy="evict_last")
+    tl.store(sums_ptr, sums, real[:, None], eviction_policy="evict_last")
+
+
+@triton.jit
 def quotient(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """x // y for x below 2^20, in a tenth of the instructions."""
     return ((x + 0.5) / y).to(tl.int32)

@@ -55,8 +55,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         programs = max(schedule.programs // shape.H, 1)
         sizes = T, B, known["most_keys"], shape[:2], programs, schedule.rows, schedule.keys
         stamp = zlib.crc32(repr(sizes).encode()) >> 2 | 1 << 30  # no count of lines is so high
-        every = known | dict(ROWS=schedule.rows, KEYS=schedule.keys, STAGES=schedule.stages)
-        every |= dict(programs=programs, stamp=stamp, DEPENDENT_LAUNCH=schedule.dependent_launch)
+        every = known | schedule.constants | dict(programs=programs, stamp=stamp)
         every |= dict(LANES=lanes, COLUMNS=_COMPARED // lanes, AT_ONCE=16)
         light = Schedule(1, 1, 4, 1, dependent_launch=schedule.dependent_launch)
         joiners = min(T * shape.HQ, 8 if gpu.interpreted else _JOINERS)

@@ -13,9 +13,8 @@ _AT_ONCE = tl.constexpr(16)  # requests that all others are compared with
 
 @triton.jit
 def _choice(workspace_ptr: tl.tensor, rows: tl.tensor, B: tl.tensor) -> tl.tuple:
-    words_ptr = work.as_integers(workspace_ptr) + rows
-    leader = tl.load(words_ptr + scratch.LEADER, rows < B, other=0)
-    return leader, tl.load(words_ptr + scratch.DEPTH, rows < B, other=0)
+    leader = scratch.read(workspace_ptr, scratch.LEADER, rows, rows < B)
+    return leader, scratch.read(workspace_ptr, scratch.DEPTH, rows, rows < B)
 
 
 @triton.jit
@@ -94,7 +93,7 @@ def gdn_decode_prefixes_arrange_kernel(
     """A group is two or more of the B requests that chose alike. scratch.py has the tables."""
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
-    rows, words_ptr = tl.arange(0, LANES), work.as_integers(workspace_ptr)
+    rows = tl.arange(0, LANES)
     batch = cu_seqlens_q_ptr, starts_stride, seq_lens_ptr, lengths_stride, B, T, most_keys
     first_token, queries, length = work.sizes_of(rows, batch)
     # Requests that overlap, in a `cu_seqlens_q` that does not ascend, would overrun the tables.
@@ -114,11 +113,12 @@ def gdn_decode_prefixes_arrange_kernel(
 
     for query in range(tl.max(queries)):
         token, exists = first_token + query, query < queries
-        tl.store(words_ptr + scratch.REQUEST_OF + token, rows, exists)
+        scratch.write(workspace_ptr, scratch.REQUEST_OF, token, rows, exists)
         place = lines // GROUP + before + query
-        tl.store(words_ptr + scratch.GROUPED + place, token, exists & is_grouped)
-    tl.store(words_ptr + scratch.STAMP, tl.where(is_sound, stamp, 0))
-    tl.store(words_ptr + scratch.FIRST_TOKEN, tl.min(tl.where(queries > 0, first_token, T)))
-    tl.store(words_ptr + scratch.TOKENS, tl.sum(queries))
-    tl.store(words_ptr + scratch.LENGTH, ends[0])
-    tl.store(words_ptr + scratch.SHARE, tl.maximum(tl.cdiv(ends[0], programs), 1))
+        scratch.write(workspace_ptr, scratch.GROUPED, place, token, exists & is_grouped)
+    scratch.write(workspace_ptr, scratch.STAMP, 0, tl.where(is_sound, stamp, 0))
+    first_of_all = tl.min(tl.where(queries > 0, first_token, T))
+    scratch.write(workspace_ptr, scratch.FIRST_TOKEN, 0, first_of_all)
+    scratch.write(workspace_ptr, scratch.TOKENS, 0, tl.sum(queries))
+    scratch.write(workspace_ptr, scratch.LENGTH, 0, ends[0])
+    scratch.write(workspace_ptr, scratch.SHARE, 0, tl.maximum(tl.cdiv(ends[0], programs), 1))

@@ -6,18 +6,19 @@ import triton.language as tl
 from ...launch import INTERPRETED
 from ...overlap import await_previous_kernel
 from .. import softmax, work
+from ..call import MOST_PAIRS
 from . import scratch
 
 _LOW_ROWS = tl.constexpr(16)  # a tile with no more pairs takes smaller products
-_ALL_KEYS, _INTERPRETED = tl.constexpr(2**30), tl.constexpr(INTERPRETED)
+_ALL_KEYS, _INTERPRETED = tl.constexpr(MOST_PAIRS), tl.constexpr(INTERPRETED)
 
 
 @triton.jit
 def _segment_at(workspace_ptr: tl.tensor, at: tl.tensor, B: tl.tensor) -> tl.tensor:
     segments = tl.arange(0, scratch.SEGMENTS)
-    words_ptr, exists = work.as_integers(workspace_ptr), segments % scratch.MOST_REQUESTS < B
-    begins = tl.load(words_ptr + scratch.BEGIN + segments, exists, other=0)
-    ends = tl.load(words_ptr + scratch.END + segments, exists, other=0)
+    exists = segments % scratch.MOST_REQUESTS < B
+    begins = scratch.read(workspace_ptr, scratch.BEGIN, segments, exists)
+    ends = scratch.read(workspace_ptr, scratch.END, segments, exists)
     return tl.min(tl.where((begins <= at) & (at < ends), segments, scratch.SEGMENTS))
 
 
@@ -43,11 +44,10 @@ def _attend(
     GROUP: tl.constexpr = SIZES[1]
     D: tl.constexpr = SIZES[2]
     WIDTH: tl.constexpr = SIZES[3]
-    words_ptr = work.as_integers(workspace_ptr)
     pair = first_pair + tl.arange(0, HEIGHT)
     real = pair < pairs
-    grouped_ptr = words_ptr + scratch.GROUPED + (line + pair) // GROUP
-    tokens = tl.load(grouped_ptr, pair < tl.where(is_group, pairs, 0), other=0)
+    grouped, is_grouped = (line + pair) // GROUP, pair < tl.where(is_group, pairs, 0)
+    tokens = scratch.read(workspace_ptr, scratch.GROUPED, grouped, is_grouped)
     tokens = tl.where(is_group, tokens, origin + pair // GROUP)
     heads = head * GROUP + pair % GROUP
     places = tl.where(is_group, high - 1, high - pairs // GROUP + pair // GROUP)
@@ -55,7 +55,7 @@ def _attend(
     inside = real[:, None] & (columns < D)
     q_ptrs = softmax.rows_at(q_ptr, tokens, heads, q_stride, STRIDES[0], WIDTH)
     q = tl.load(q_ptrs, inside, other=0.0).to(OPERAND)
-    rows = tl.load(words_ptr + scratch.REQUEST_OF + tokens, real, other=0)
+    rows = scratch.read(workspace_ptr, scratch.REQUEST_OF, tokens, real)
     ones = tl.full([HEIGHT], 1, tl.float32)
     scale, v_factor = softmax.factors(
         scales[0] * ones, scales[1] * ones, scales[2], scales[3], scales[4], rows, head, STRIDES[2]
@@ -82,11 +82,7 @@ def _attend(
         tl.store(out_ptrs, sums * factor[:, None], inside)
     else:
         cells_ptr = scratch.cell_at(workspace_ptr, cell + pair, head, H, WIDTH)
-        sums_ptr = cells_ptr[:, None] + work.NOTES + columns
-        # Otherwise the keys that stream through L2 would push these out.
-        tl.store(cells_ptr + work.TOP, top, real, eviction_policy="evict_last")
-        tl.store(cells_ptr + work.TOTAL, total, real, eviction_policy="evict_last")
-        tl.store(sums_ptr, sums * v_factor[:, None], real[:, None], eviction_policy="evict_last")
+        work.fill_cells(cells_ptr, top, total, sums * v_factor[:, None], real)
 
 
 @triton.jit(

@@ -43,13 +43,22 @@ CELLS = tl.constexpr(GROUPED.value + MOST_TOKENS.value)
 
 
 @triton.jit
-def read(workspace_ptr: tl.tensor, TABLE: tl.constexpr, index: tl.tensor) -> tl.tensor:
-    return tl.load(as_integers(workspace_ptr) + TABLE + index)
+def read(
+    workspace_ptr: tl.tensor, TABLE: tl.constexpr, index: tl.tensor, mask: tl.tensor | None = None
+) -> tl.tensor:
+    """Outside the mask, 0."""
+    return tl.load(as_integers(workspace_ptr) + TABLE + index, mask, None if mask is None else 0)
 
 
 @triton.jit
-def write(workspace_ptr: tl.tensor, TABLE: tl.constexpr, index: tl.tensor, x: tl.tensor) -> None:
-    tl.store(as_integers(workspace_ptr) + TABLE + index, x)
+def write(
+    workspace_ptr: tl.tensor,
+    TABLE: tl.constexpr,
+    index: tl.tensor,
+    x: tl.tensor,
+    mask: tl.tensor | None = None,
+) -> None:
+    tl.store(as_integers(workspace_ptr) + TABLE + index, x, mask)
 
 
 @triton.jit
