@@ -107,6 +107,7 @@ class Target(NamedTuple):
     ours: str = "ours"
     peers: tuple[str, ...] = ("stock",)  # the runs that a patched server could take instead
     is_eager: bool = False  # a server runs it outside any graph, so its Python counts
+    allowed: Callable[[float], float] = float  # of a peer's time: the most that is still a draw
 
 
 class Operation(ABC, Generic[LayerT]):
@@ -121,7 +122,7 @@ class Operation(ABC, Generic[LayerT]):
     pools: tuple[str, ...] = ()  # the arguments whose first axis is the slot
     benchmark_batches: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 128, 256)
     most_rows = 1 << 30  # in a call
-    is_batch_invariant = True
+    invariant_from: int | None = 1  # the batch from which on a row's bits stay the same
     allocations = 0  # of scratch memory, in a call with its `arguments`
     wins_only_where_timed = False  # the host keeps all batches past `tuned_batches`
     lone_wins_from = 0  # below this batch, the host also keeps a win between two of its own

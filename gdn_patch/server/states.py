@@ -43,6 +43,7 @@ class States:
     said: set[str] = field(default_factory=set)
 
     has_gdn_layers: bool = False  # the model's other layers are told nothing of that
+    caches_prefixes: bool = False  # in such a model
     warming_up: bool = False  # the host measures memory and compiles kernels in these steps
     gathering: bool = False  # the start-up block is yet to come, and stands for single lines
     on_change: Callable[[], None] = lambda: None

@@ -89,7 +89,8 @@ class Search:
         return self.operation.tuned_batches(variant, self.layer, self.room)
 
     def _wins(self, schedule: AnySchedule, found: list[choose.Timing], run: str) -> bool:
-        return choose.wins(schedule, found, run)
+        own = self.operation.own_peers.keys() & found[0].peers.keys()
+        return all(choose.wins(schedule, found, each) for each in (run, *own))
 
     def _family(self, schedule: AnySchedule) -> Hashable:
         work = self.layer, schedule, self.device

@@ -41,8 +41,8 @@ def family_of(
         raise DroppedError(f"could not run ({type(error).__name__})") from error
     if not (many.passed and few.passed):
         raise DroppedError(WRONG)
-    if not operation.is_batch_invariant:
-        return schedule.family, None
+    if operation.invariant_from != 1:
+        return operation.invariant_from and schedule.family, None
     if (digest := _digest(many)) != _digest(few):
         raise DroppedError("broke batch invariance")
     return schedule.family, digest

@@ -144,10 +144,10 @@ def test_offsets_past_32_bits(case):
 def test_a_rows_bits_do_not_depend_on_its_batch(case, aligned):
     record, first, found = case.record, slice(1), []
     batches = [min(n, record.most_rows) for n in ((1, 2, 3, 33, 257) if ON_GPU else (1, 3))]
-    if record.name == "prefixes":
-        pytest.skip("its groups depend on the batch")
-    if not record.is_batch_invariant:  # among those that share a kernel, it is
-        batches = (9, record.most_rows)
+    if record.invariant_from is None:
+        pytest.skip("it promises no such thing")
+    if record.invariant_from > 1:
+        batches = (record.invariant_from, record.most_rows)
     for batch in batches:
         x = case.arguments(batches[-1])
         x |= {name: shifted(t) for name, t in x.items() if torch.is_tensor(t) and not aligned}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gdn_decode import attention, paged_attention
 from gdn_decode.attention import prefixes
 from gdn_decode.attention.prefixes import scratch
-from gdn_decode.attention.prefixes.schedules import SHARED
+from gdn_decode.attention.prefixes.schedules import ONE
 from gdn_decode.launch import gpu_of
 from gdn_patch.measure.attention.layer import Inputs, Layer
 from gdn_patch.measure.ops.prefixes import RECORD
@@ -32,30 +32,26 @@ def batch(queries, lengths, copies=(), layer=SMALL, **changes):
     return x | {"workspace": attention.new_workspace(x["q"], x["k_cache"], **sizes).fill_(NAN)}
 
 
-def noted(x, table, first=0):
-    words = x["workspace"].view(torch.int32)[table.value + first :]
-    return words[: len(x["seq_lens"])].tolist()
-
-
 def groups(x):
     """Each one's keys and requests."""
-    found = {}
-    for row, keys in enumerate(noted(x, scratch.HIGH)):
-        if keys:
-            found.setdefault(noted(x, scratch.BEGIN)[row], (keys, []))[1].append(row)
-    return [*found.values()]
+    words, found = x["workspace"][: scratch.CELLS.value].view(torch.int32).tolist(), {}
+    for number in range(words[scratch.TO_JOIN.value]):
+        if (group := words[scratch.SHARED_SEGMENT.value + number]) >= 0:
+            row = words[scratch.REQUEST_OF.value + words[scratch.JOINED.value + number]]
+            found.setdefault(group, set()).add(row)
+    keys = words[scratch.HIGH.value :: scratch.RECORD.value]
+    return [(keys[group], sorted(rows)) for group, rows in found.items()]
 
 
-def with_programs(count):
-    schedule = SHARED.schedules(SMALL.shape, gpu_of(torch.device(DEVICE))).at(1)
-    return prefixes.launcher.held_to(schedule._replace(programs=count))
+def divided(programs, rows):
+    schedule = ONE.schedules(SMALL.shape, gpu_of(torch.device(DEVICE))).at(1)
+    return prefixes.launcher.held_to(schedule._replace(programs=programs, rows=rows))
 
 
 def test_it_finds_several_groups_among_other_requests():
     copies = (3, 0, 256), (5, 0, 256), (4, 1, 128)
     right(x := batch([1, 4, 2, 16, 1, 3], [300, 200, 310, 280, 129, 400], copies))
     assert groups(x) == [(256, [0, 3, 5]), (128, [1, 4])]
-    assert noted(x, scratch.LOW, prefixes.MOST_REQUESTS) == [256, 128, 0, 256, 128, 256]
 
 
 @pytest.mark.parametrize(
@@ -83,12 +79,12 @@ def test_keys_that_some_query_must_not_see_stay_its_own():
     assert 260 - 16 - 64 < keys <= 260 - 16 and rows == [0, 1]
 
 
-@pytest.mark.parametrize("programs", [1, 3, 40])
-def test_any_division_of_the_work_counts_each_key_and_the_sink_once(programs):
-    """A group of two tiles, with a token that lies in both."""
+@pytest.mark.parametrize(("programs", "rows"), [(1, 64), (3, 64), (40, 64), (7, 128), (40, 128)])
+def test_any_division_of_the_work_counts_each_key_and_the_sink_once(programs, rows):
+    """A group of two tiles, with a token that lies in both, or of one whose steps cost more."""
     layer, sinks = Layer(6, 1, 64, FP16, block=16), torch.full([6], math.log(99), device=DEVICE)
     x = batch([7, 5, 1], [270, 330, 500], [(1, 0, 256)], layer, sinks=sinks)
-    with with_programs(programs):
+    with divided(programs, rows):
         right(x, layer)
         x["q"].zero_(), x["v_cache"].fill_(1)
         seen = torch.tensor([*range(264, 271), *range(326, 331), 500], device=DEVICE)
@@ -109,7 +105,7 @@ def test_nans_of_one_request_reach_no_other_in_its_group():
 @pytest.mark.parametrize("q_is_fp8", [True, False])
 def test_each_request_of_a_group_keeps_its_own_scales(q_is_fp8):
     layer = Layer(4, 2, 64, FP16, fp8=True, block=16)
-    if not RECORD.applies(SHARED, layer):
+    if not RECORD.applies(ONE, layer):
         pytest.skip("needs FP8")
     x = batch([2, 9], [200, 140], [(1, 0, 128)], layer)
     per_head = torch.tensor([[0.5, 0.25], [1, 0.5]], device=DEVICE)

@@ -15,13 +15,15 @@ from support.shortlists import ARCHES, MODELS
 WON_WITH_A_SPILL = {  # bytes
     "gdn_decode_replay_kernel Schedule(rows=16, tiles=1, warps=1,": 32,
     "gdn_decode_attention_prompts_kernel Schedule(rows=128, keys=64, warps=8,": 56,
-    "gdn_decode_prefixes_attend_kernel Schedule(rows=64, keys=32, warps=4,": 216,  # between tiles
+    "gdn_decode_prefixes_attend_kernel Schedule(rows=64, keys=32, warps=4,": 248,  # between tiles
+    "gdn_decode_prefixes_attend_kernel Schedule(rows=128, keys=32, warps=8,": 104,
 }
 PREFILL = "gdn_decode_prefill"  # its products take nearly all registers, so a few words spill
 # Two numbers a thread: more would scatter the conv's taps, and leave the merge too few threads.
 NARROW = ("gdn_decode_deferred_conv", "gdn_decode_attention_merge")
 NARROW += ("gdn_decode_prefixes_find", "gdn_decode_prefixes_arrange")  # they read only tables
-READS_EARLY = "gdn_decode_moe_down"  # follows a kernel of ours, which writes none of that
+# These follow a kernel of ours, which writes none of that.
+READS_EARLY = "gdn_decode_moe_down", "gdn_decode_prefixes_join"
 MOST_SHARED = {"cuda 12": 99 << 10, "cuda 8": 99 << 10, "hip": 48 << 10}
 ON_THE_OLDEST_TRITON = pytest.mark.skipif(
     not triton.__version__.startswith("3.6."), reason="CI runs it on Triton 3.6"

@@ -19,7 +19,8 @@ MODELS = {
     ),
 }
 SERVED = ops.records(
-    ["packed", "step", "tokens", "prefill", "verify", "deferred", "attention", "moe", "linear"]
+    ["packed", "step", "tokens", "prefill", "verify", "deferred"]
+    + ["attention", "prefixes", "moe", "linear"]
 )
 
 

@@ -66,7 +66,7 @@ class Linear(Operation[Layer]):
     rows = Rows(_BY_TOKEN)
     benchmark_batches = calibrated_batches = TOKENS
     most_rows = MOST_TOKENS
-    is_batch_invariant = False
+    invariant_from = 9  # fewer tokens have other kernels
     wins_only_where_timed = True
 
     def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import cycle, islice
+from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gdn_decode import attention
-from gdn_decode.attention.prefixes.schedules import MOST_ROWS, SHARED, one_wave
+from gdn_decode.attention.prefixes.schedules import MOST_ROWS, VARIANTS, one_wave, variant_for
 from gdn_decode.attention.schedules import FEW_QUERIES, Schedule
 from gdn_decode.launch import INTERPRETED
 from gdn_decode.schedule import Gpu, Variant
@@ -20,7 +22,6 @@ from ..peers import Stock
 from ..record import Benchmark, Layers, Target
 from ..timing import ROOM, Arguments, Workload, layer_count, over
 
-_CHECKED_QUERIES = 4, 1, FEW_QUERIES
 _CHECKED_OWN_KEYS = (70, 17, 150) if INTERPRETED else (700, 17, 1153, 128)
 _CHECKED_PREFIX = 128 if INTERPRETED else 2000
 _LAYERS = 8  # of Qwen3.5-4B, which find their groups once
@@ -59,10 +60,15 @@ def _workload(
     return Workload({**runs, **apart, **peers.runs(stock, layer, layers)}, _LAYERS)
 
 
+def _with_the_price_of_looking(microseconds: float) -> float:
+    """Under 2% of a step, in which each attention layer stands beside three others."""
+    return 1.04 * microseconds + 3
+
+
 def _benchmark(queries: int, shared: int, own: int, *batches: int) -> Benchmark:
     return Benchmark(
         f"attention, {queries} on {shared} shared keys and {own} of its own",
-        SHARED,
+        variant_for(queries),
         partial(_workload, queries, shared, own),
         batches=batches,
         bytes_moved=lambda layer, batch: layer.bytes_for([shared + batch * own]),
@@ -72,7 +78,7 @@ def _benchmark(queries: int, shared: int, own: int, *batches: int) -> Benchmark:
 class Prefixes(AttentionOperation):
     name = "prefixes"
     launchers = (attention.prefixes.launcher,)
-    variants = (SHARED,)
+    variants = VARIANTS
     layers = Layers(
         checked=(Layer(), Layer(24, 4, dtype=torch.float16, block=784), Layer(16, 2, fp8=True)),
         small=(Layer(2, 1, 64, block=64),),
@@ -80,13 +86,16 @@ class Prefixes(AttentionOperation):
         odd=Layer(7, 1, 80, torch.float16, block=48, sinks=True),
     )
     most_rows = attention.prefixes.MOST_REQUESTS
-    is_batch_invariant = False
+    invariant_from = None
+    calibrated_batches = (2, 8, 32, 128)
+    own_peers = MappingProxyType({"apart": "attention"})
 
-    def arguments(self, variant: Variant, layer: Layer, batch: int, device: str) -> Arguments:
+    def arguments(self, variant: Any, layer: Layer, batch: int, device: str) -> Arguments:
         shared = _CHECKED_PREFIX + layer.block - 1
-        queries, own = in_turn(_CHECKED_QUERIES, batch), in_turn(_CHECKED_OWN_KEYS, batch)
+        queries = in_turn((min(variant.most_queries, 4), 1, variant.most_queries), batch)
+        own = in_turn(_CHECKED_OWN_KEYS, batch)
         x = Inputs(layer, device).batch(queries, [shared + keys for keys in own], shared)
-        return x | {"max_query_len": FEW_QUERIES, "share_prefixes": True}
+        return x | {"max_query_len": variant.most_queries, "share_prefixes": True}
 
     def applies(self, variant: Variant, layer: Layer) -> bool:
         return super().applies(variant, layer) and not layer.window
@@ -95,20 +104,27 @@ class Prefixes(AttentionOperation):
         cells = (16384, 2048, 2, 8, 32), (8192, 8192, 8), (0, 8192, 8), (0, 1024, 256)
         return [_benchmark(queries, *cell) for queries in (1, 4, FEW_QUERIES) for cell in cells]
 
-    def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
-        """A graph hides whether anything is shared, so a win must hold either way."""
-        sizes = (1, 16384, 2048), (4, 16384, 2048), (1, 0, 1024), (4, 0, 8192)
-        return [Target(partial(_workload, *each), peers=("flash", "triton")) for each in sizes]
+    def targets(self, variant: Any, stock: Stock | None) -> list[Target]:
+        """A graph hides whether anything is shared, so ours must gain if so, and cost little."""
+        work, peers = partial(partial, _workload, variant.most_queries), ("flash", "triton", "apart")
+        unshared = (work(0, own) for own in (512, 4096))
+        return [
+            Target(work(16384, 2048), peers=peers),
+            *(Target(each, peers=peers, allowed=_with_the_price_of_looking) for each in unshared),
+        ]
 
     def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:
         most = 4 * room // layer.bytes_for([8192])
         return [batch for batch in (2, 4, 8, 16, 32, 64, 128, 256) if batch <= max(most, 2)]
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
-        large = (MOST_ROWS, 32, 4, 5), (MOST_ROWS, 64, 4, 5), (MOST_ROWS, 64, 8, 5)
+        large = (64, 32, 4, 5), (MOST_ROWS, 32, 8, 5), (64, 32, 4, 9)
         small = (32, 32, 4, 3), (32, 16, 4, 5), (16, 32, 4, 5)
         for sizes in large if gpu.shared_bytes > 200 << 10 else small:
-            yield Schedule(*sizes, one_wave(gpu), dependent_launch=True)
+            yield Schedule(*sizes, one_wave(gpu, sizes[0]), dependent_launch=True)
+
+    def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
+        return islice(self.candidates(variant, layer, gpu), 2)
 
 
 RECORD = Prefixes()

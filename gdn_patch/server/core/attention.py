@@ -20,33 +20,58 @@ class Site(NamedTuple):
     rival: str
 
 
-Wins = dict["kernels.attention.schedules.AttentionVariant", Ranges[bool]]  # by requests
+class Wins(NamedTuple):
+    """By the most queries of a request, and then by requests."""
+
+    apart: dict["kernels.attention.schedules.AttentionVariant", Ranges[bool]]
+    shared: dict["kernels.attention.prefixes.schedules.PrefixVariant", Ranges[bool]]  # if ever
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self.shared) or any(any(ranges.values) for ranges in self.apart.values())
+
+    @property
+    def has_all(self) -> bool:
+        return all(all(ranges.values) for ranges in self.apart.values())
+
+    def shares(self, requests: int, queries: int) -> bool:
+        if not self.shared or requests < 2 or queries > kernels.attention.schedules.FEW_QUERIES:
+            return False
+        ranges = self.shared.get(kernels.attention.prefixes.schedules.variant_for(queries))
+        return bool(ranges and ranges.at(requests))
+
+    def takes(self, requests: int, queries: int) -> bool:
+        ranges = self.apart.get(kernels.attention.schedules.variant_for(queries))
+        return bool(ranges and ranges.at(requests)) or self.shares(requests, queries)
 
 
-def wins_at(site: Site, gpu: Gpu, is_gdn_model: bool) -> Wins:
-    is_asked = settings.is_on(os.environ, SWITCH)
+NO_WINS = Wins({}, {})
 
-    def ranges(variant: "kernels.attention.schedules.AttentionVariant") -> Ranges[bool]:
-        if wants_invariance() or not (is_asked or is_gdn_model):
-            return always(False)
-        if is_asked and variant.key(site.shape, gpu) not in kernels.tuning.users():
+
+def wins_at(site: Site, gpu: Gpu, is_gdn_model: bool, caches_prefixes: bool) -> Wins:
+    is_asked, (shape, rival) = settings.is_on(os.environ, SWITCH), site
+    if wants_invariance() or not (is_asked or is_gdn_model):
+        return NO_WINS
+
+    def apart(variant: "kernels.attention.schedules.AttentionVariant") -> Ranges[bool]:
+        if is_asked and variant.key(shape, gpu) not in kernels.tuning.users():
             return always(True)
-        return variant.ours_runs(site.shape, gpu, site.rival)
+        return variant.ours_runs(shape, gpu, rival)
 
-    return {variant: ranges(variant) for variant in kernels.attention.schedules.VARIANTS}
-
-
-def takers(wins: Wins) -> set[bool]:
-    """True stands for ours, False for the host's."""
-    return {ours for ranges in wins.values() for ours in ranges.values}
+    sharing = kernels.attention.prefixes.schedules.VARIANTS if caches_prefixes else ()
+    shared = {variant: variant.compared_with(shape, gpu, rival) for variant in sharing}
+    return Wins(
+        {variant: apart(variant) for variant in kernels.attention.schedules.VARIANTS},
+        {variant: ranges for variant, ranges in shared.items() if ranges and any(ranges.values)},
+    )
 
 
 def verdict(sites: Mapping[Site, Wins], gpu: Gpu) -> Verdict:
     for site, wins in sites.items():
-        if True in takers(wins):
-            some = False in takers(wins)
-            steps = "the steps in which it measured faster" if some else "all steps"
-            return Verdict("on", f"takes {steps} from {site.rival}", f"off: {SWITCH}=0")
+        if wins.has_any:
+            steps = "all steps" if wins.has_all else "the steps in which it measured faster"
+            sharing = ", and reads shared prefixes once" * bool(wins.shared)
+            return Verdict("on", f"takes {steps} from {site.rival}{sharing}", f"off: {SWITCH}=0")
     one_token = kernels.attention.schedules.ONE
     if any(one_token.compared_with(site.shape, gpu, site.rival) for site in sites):
         return Verdict("off", UNMEASURED, f"on: {SWITCH}=1")
@@ -54,16 +79,18 @@ def verdict(sites: Mapping[Site, Wins], gpu: Gpu) -> Verdict:
     return Verdict("off", why, f"on: `tune`, or {SWITCH}=1")
 
 
-def needs(site: Site, gpu: Gpu, drafts: int) -> list[Need]:
+def needs(site: Site, gpu: Gpu, drafts: int, caches_prefixes: bool) -> list[Need]:
     schedules, (shape, rival) = kernels.attention.schedules, site
     if shape.D > kernels.attention.call.MAX_HEAD_SIZE:
         return []
     if shape.cache_dtype.itemsize == 1 and not gpu.reads_fp8:
         return []
-    step = schedules.variant_for(min(1 + drafts, schedules.FEW_QUERIES))
-    decodes = list(dict.fromkeys((schedules.ONE, step)))
+    queries = min(1 + drafts, schedules.FEW_QUERIES)
+    decodes = list(dict.fromkeys((schedules.ONE, schedules.variant_for(queries))))
+    shared = [kernels.attention.prefixes.schedules.variant_for(queries)] * caches_prefixes
     prompts = [schedules.PROMPTS, schedules.LONG_PROMPTS]
     return [
         *unless_known("attention", decodes, shape, gpu, rival, Turn.SMALL_GAIN, rival),
+        *unless_known("prefixes", shared, shape, gpu, rival, Turn.SMALL_GAIN, rival),
         *unless_known("attention", prompts, shape, gpu, rival, Turn.RARE_GAIN, rival),
     ]

@@ -10,7 +10,7 @@ from ... import vllm_config
 from ...calibration.needs import Need
 from ...features import ATTENTION
 from ...hosts.vllm import names
-from ...own_kernels import Gpu, always, kernels
+from ...own_kernels import Gpu, kernels
 from ...verdicts import UNDECIDED, Verdict
 from .. import checks, patching, plugins
 from ..checks import CHECKS
@@ -21,7 +21,7 @@ from ..graphs import in_capture
 from ..patching import Function
 from ..routing import Arguments, kind_of, runs_triton, why_invariance_forbids
 from ..states import STATES
-from . import attention_check, host
+from . import attention_check, host, prefix_groups
 from .facts import Engine, Start
 
 _schedules = kernels.attention.schedules
@@ -71,7 +71,7 @@ def _window(call: Arguments) -> int:
     return (call.get("window_size") or (-1, -1))[0] + 1
 
 
-def _run(**call: Any) -> None:
+def _run(call: Arguments, **sharing: Any) -> None:
     kernels.paged_attention(
         *(call[name] for name in ("q", "k", "v", "block_table", "seqused_k", "cu_seqlens_q")),
         max_query_len=call["max_seqlen_q"],
@@ -82,14 +82,24 @@ def _run(**call: Any) -> None:
         k_scale=call.get("k_descale"),
         v_scale=call.get("v_descale"),
         out=call["out"],
+        **sharing,
     )
 
 
+def _compile_sharing(call: Arguments, wins: Wins) -> None:
+    """On the first token, for each class of queries."""
+    rows = "q", "out", "block_table", "seqused_k", "q_descale", "k_descale", "v_descale"
+    first = {name: x[:1] for name in rows if (x := call.get(name)) is not None and x.ndim}
+    first["cu_seqlens_q"] = call["cu_seqlens_q"][:2]
+    for variant in wins.shared:
+        _run({**call, **first, "max_seqlen_q": variant.most_queries}, share_prefixes=True)
+
+
 def _first_call(name: str, stock: Function, site: Site, device: torch.device) -> Wins:
-    wins = policy.wins_at(site, kernels.launch.gpu_of(device), STATES.has_gdn_layers)
-    is_ours = runs_triton(device) and True in policy.takers(wins)
-    if not is_ours or plugins.changed(ATTENTION, {name: stock}):
-        return dict.fromkeys(wins, always(False))
+    gpu = kernels.launch.gpu_of(device)
+    wins = policy.wins_at(site, gpu, STATES.has_gdn_layers, STATES.caches_prefixes)
+    if not (runs_triton(device) and wins.has_any) or plugins.changed(ATTENTION, {name: stock}):
+        return policy.NO_WINS
     STATES.say_once(f"takes steps of {site.shape} from {site.rival}")
     return wins
 
@@ -101,21 +111,27 @@ def _take(name: str, stock: Function, call: Arguments) -> bool:
     version = call.get("fa_version", 2) if name == names.FLASH else None
     if (wins := sites.get(site := Site(shape, names.attention_rival(version)))) is None:
         wins = sites[site] = _first_call(name, stock, site, q.device)
-    variant = _schedules.variant_for(call["max_seqlen_q"])
-    is_ours = wins[variant].at(len(call["seqused_k"]))
+    if not wins.has_any:
+        return False
+    step = len(call["seqused_k"]), call["max_seqlen_q"]
+    is_ours = wins.takes(*step)
 
-    if checks.is_needed(ATTENTION) and True in policy.takers(wins):
+    if checks.is_needed(ATTENTION):
         kind = site, kind_of({name: call.get(name) for name in _OF_A_KIND})
         compare = functools.partial(attention_check.compare, stock, _run, call, wins)
         is_ours = CHECKS.allows(ATTENTION, kind, q, compare) and is_ours
 
     # Either may get a later step, so the warm-up compiles and measures both. They write only `out`.
-    if STATES.warming_up or (site, variant) not in _warmed:
-        _warmed.add((site, variant))
-        if True in policy.takers(wins) and not in_capture(q):
-            (stock if is_ours else _run)(**call)
+    if STATES.warming_up or (site, _schedules.variant_for(step[1])) not in _warmed:
+        _warmed.add((site, _schedules.variant_for(step[1])))
+        if not in_capture(q):
+            _compile_sharing(call, wins)
+            if is_ours:
+                stock(**call)
+            if not is_ours or wins.shares(*step):
+                _run(call)
     if is_ours:
-        _run(**call)
+        _run(call, **prefix_groups.arguments_for(call) if wins.shares(*step) else {})
     return is_ours
 
 
@@ -163,6 +179,10 @@ def _likely_site(config: Any, gpu: Gpu) -> Site | None:
     return Site(shape, names.attention_rival(versions[backend])) if backend in versions else None
 
 
+def _caches_prefixes(start: Start) -> bool:
+    return bool(start.config.cache_config.enable_prefix_caching)
+
+
 def decide(start: Start, gpu: Gpu | None) -> Verdict:
     if why := why_invariance_forbids():
         return Verdict("off", why)
@@ -170,8 +190,8 @@ def decide(start: Start, gpu: Gpu | None) -> Verdict:
         return UNDECIDED
     found = sites
     if not start.is_running:
-        site = _likely_site(start.config, gpu)
-        found = {site: policy.wins_at(site, gpu, is_gdn_model=True)} if site else {}
+        site, caches = _likely_site(start.config, gpu), _caches_prefixes(start)
+        found = {site: policy.wins_at(site, gpu, True, caches)} if site else {}
     if not found:
         why = "it stands behind only the backends FLASH_ATTN and TRITON_ATTN, with a plain cache"
         return Verdict("off", why)
@@ -180,4 +200,4 @@ def decide(start: Start, gpu: Gpu | None) -> Verdict:
 
 def needs(engine: Engine, gpu: Gpu) -> list[Need]:
     site = None if why_invariance_forbids() else _likely_site(engine.config, gpu)
-    return policy.needs(site, gpu, engine.drafts) if site else []
+    return policy.needs(site, gpu, engine.drafts, _caches_prefixes(engine)) if site else []

@@ -15,14 +15,19 @@ _CONTEXT = 700  # tokens, unless the window is longer
 _MOST_TOKENS, _MOST_QUERIES = 1024, 520
 
 
-def _made_up(call: Arguments, requests: int, queries: int, draw: Draw) -> dict[str, Any]:
+def _made_up(
+    call: Arguments, requests: int, queries: int, shares: bool, draw: Draw
+) -> dict[str, Any]:
     """The first request has no context, so that one key more or less shows."""
     block, lengths = call["k"].shape[1], call["seqused_k"]
     longest = _CONTEXT + min(max(call.get("window_size") or (0,)), _CONTEXT * 4)
+    longest += 2 * block * shares
     blocks = math.ceil(longest / block)
     made = {name: draw.rows(call[name], requests * queries) for name in ("q", "out")}
     made |= {name: draw.pool(call[name], blocks + 1) for name in "kv"}
     made["block_table"] = draw.integers(call["block_table"], 1, blocks + 1, requests, blocks)
+    if shares:
+        made["block_table"][:, : blocks // 2] = 1
     made["seqused_k"] = draw.integers(lengths, queries, longest + 1, requests)
     made["seqused_k"][0] = queries + 1
     made["cu_seqlens_q"] = torch.arange(requests + 1).to(call["cu_seqlens_q"]) * queries
@@ -38,15 +43,19 @@ def compare(stock: Function, ours: Function, call: Arguments, wins: Wins) -> Non
     """In each size that ours may take."""
 
     def run(size: tuple[int, int], draw: Draw, is_ours: bool) -> Results:
-        (ours if is_ours else stock)(**(made := _made_up(call, *size, draw)))
+        made = _made_up(call, *size, shares := wins.shares(*size), draw)
+        if is_ours:
+            ours(made, share_prefixes=shares)
+        else:
+            stock(**made)
         return {"the output": made["out"]}
 
     sizes = dict.fromkeys(
         (min(requests, _MOST_TOKENS // queries), queries)
-        for variant, ranges in wins.items()
+        for variant in wins.apart
         for queries in [int(min(variant.most_queries, _MOST_QUERIES))]
         for requests in CHECKS.sizes
-        if ranges.at(requests)
+        if wins.takes(requests, queries)
     )
     tolerance = comparison.tolerance_for(call["k"].dtype)
     comparison.compare(run, sizes, call["q"].device, tolerance=tolerance)

@@ -16,10 +16,10 @@ from .arrange import gdn_decode_prefixes_arrange_kernel
 from .attend import gdn_decode_prefixes_attend_kernel
 from .find import gdn_decode_prefixes_find_kernel
 from .join import gdn_decode_prefixes_join_kernel
-from .schedules import MOST_PROGRAMS, MOST_ROWS, SHARED
+from .schedules import MOST_CELLS, MOST_ROWS, track_of, variant_for
 
 MOST_REQUESTS, MOST_TOKENS = scratch.MOST_REQUESTS.value, scratch.MOST_TOKENS.value
-_MOST_KEYS, _MOST_PAIRS = 2**22, 2**15  # with more, the track's length could pass 32 bits
+_MOST_KEYS, _MOST_PAIRS = 2**21, 2**15  # with more, the track's length could pass 32 bits
 _FEW_REQUESTS = 32
 _COMPARED = 4096  # entries of the block table at a time
 _JOINERS = 2048  # programs
@@ -40,7 +40,7 @@ def workspace_size(q: Tensor, k_cache: Tensor) -> int:
     if q.ndim != 3 or k_cache.ndim != 4:
         return 0
     T, HQ, D = q.shape
-    cells = max(MOST_PROGRAMS, k_cache.shape[2]) * MOST_ROWS + 2 * min(T, MOST_TOKENS) * HQ
+    cells = max(MOST_CELLS, k_cache.shape[2] * MOST_ROWS) + 2 * min(T, MOST_TOKENS) * HQ
     return _CELLS + cells * (_NOTES + padded(D))
 
 
@@ -53,10 +53,11 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
 
     def launches(schedule: Schedule, lanes: int) -> list[Launch]:
         programs = max(schedule.programs // shape.H, 1)
-        sizes = T, B, known["most_keys"], shape[:2], programs, schedule.rows, schedule.keys
+        sizes = T, B, known["most_keys"], shape[:2], programs, schedule.family
         stamp = zlib.crc32(repr(sizes).encode()) >> 2 | 1 << 30  # no count of lines is so high
         every = known | schedule.constants | dict(programs=programs, stamp=stamp)
-        every |= dict(LANES=lanes, COLUMNS=_COMPARED // lanes, AT_ONCE=16)
+        every |= track_of(schedule) | dict(LANES=lanes, COLUMNS=_COMPARED // lanes)
+        every["AT_ONCE"] = 32 if lanes == _FEW_REQUESTS else 8  # cells: few requests have many
         light = Schedule(1, 1, 4, 1, dependent_launch=schedule.dependent_launch)
         joiners = min(T * shape.HQ, 8 if gpu.interpreted else _JOINERS)
         steps: list[tuple[Any, Schedule, int]] = [
@@ -67,7 +68,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         ]
         return [Launch.of(*step, every) for step in steps]
 
-    ladder = SHARED.schedules(shape, gpu)
+    ladder = variant_for(call.most_queries).schedules(shape, gpu)
     find, arrange, attend, join = launches(
         ladder.at(B), _FEW_REQUESTS if B <= _FEW_REQUESTS else MOST_REQUESTS
     )

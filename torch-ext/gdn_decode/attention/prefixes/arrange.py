@@ -35,35 +35,37 @@ def _groups(workspace_ptr: tl.tensor, rows: tl.tensor, batch: tl.tuple) -> tl.tu
 
 @triton.jit
 def _lay(
-    workspace_ptr: tl.tensor,
-    segments: tl.tensor,
-    firsts: tl.tensor,
-    sizes: tl.tuple,
-    ends: tl.tuple,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    workspace_ptr: tl.tensor, firsts: tl.tensor, sizes: tl.tuple, ends: tl.tuple, TILE: tl.constexpr
 ) -> tl.tuple:
-    """Adds a segment for each request that is one of `firsts`, and gives it to all that name it.
+    """Adds a segment for each request that has pairs and is one of `firsts`.
 
-    `ends` are the track's and the lines' so far. Returns the new ones, and each one's first line.
+    `ends` are the track's, the lines' and the segments' so far. Returns the new ones; the segment
+    and the first line of each request's first; and the stretch of the track that each has added.
     """
     pairs, low, high, origin = sizes
-    counts = firsts == tl.arange(0, firsts.shape[0])
-    units = scratch.start_up_units(KEYS) + tl.maximum(tl.cdiv(high - low, KEYS), 1)
-    units = tl.where(pairs > 0, units, 0)
-    length = tl.cdiv(pairs, ROWS) * units
-    lengths, lines = tl.where(counts, length, 0), tl.where(counts, pairs, 0)
-    end = ends[0] + tl.gather(tl.cumsum(lengths, 0), firsts, 0)
+    rows = tl.arange(0, firsts.shape[0])
+    adds = (firsts == rows) & (pairs > 0)
+    steps = tl.maximum(tl.cdiv(high - low, TILE[1]), 1)
+    units = TILE[2][0] + steps * scratch.step_cost(pairs, TILE[2])
+    lengths, lines = tl.where(adds, tl.cdiv(pairs, TILE[0]) * units, 0), tl.where(adds, pairs, 0)
+    begin = ends[0] + tl.cumsum(lengths, 0) - lengths
     line = ends[1] + tl.gather(tl.cumsum(lines, 0), firsts, 0) - pairs
-    scratch.write(workspace_ptr, scratch.BEGIN, segments, end - length)
-    scratch.write(workspace_ptr, scratch.END, segments, end)
-    scratch.write(workspace_ptr, scratch.UNITS, segments, units)
-    scratch.write(workspace_ptr, scratch.PAIRS, segments, pairs)
-    scratch.write(workspace_ptr, scratch.LINE, segments, line)
-    scratch.write(workspace_ptr, scratch.LOW, segments, low)
-    scratch.write(workspace_ptr, scratch.HIGH, segments, high)
-    scratch.write(workspace_ptr, scratch.ORIGIN, segments, origin)
-    return (ends[0] + tl.sum(lengths), ends[1] + tl.sum(lines)), line
+    segment = ends[2] + tl.gather(tl.cumsum(adds.to(tl.int32), 0), firsts, 0) - 1
+    record = begin, units, pairs, line, low, high, origin, rows
+    scratch.write_record(workspace_ptr, segment, record, adds)
+    ends = ends[0] + tl.sum(lengths), ends[1] + tl.sum(lines), ends[2] + tl.sum(adds.to(tl.int32))
+    return ends, segment, line, (begin, lengths)
+
+
+@triton.jit
+def _point_programs(
+    workspace_ptr: tl.tensor, segments: tl.tensor, stretch: tl.tuple, share: tl.tensor
+) -> None:
+    """At the segments in which their shares begin."""
+    first, end = tl.cdiv(stretch[0], share), tl.cdiv(stretch[0] + stretch[1], share)
+    for later in range(tl.max(end - first)):
+        program = first + later
+        scratch.write(workspace_ptr, scratch.FIRST_SEGMENT, program, segments, program < end)
 
 
 @triton.jit(
@@ -86,7 +88,8 @@ def gdn_decode_prefixes_arrange_kernel(
     GROUP: tl.constexpr,
     CACHE: tl.constexpr,
     ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    STEP: tl.constexpr,
+    COSTS: tl.constexpr,
     LANES: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
@@ -101,24 +104,38 @@ def gdn_decode_prefixes_arrange_kernel(
     is_sound = tl.min(tl.where(rows + 1 < B, next_token - first_token, 0)) >= 0
     depth, firsts, tokens, before = _groups(workspace_ptr, rows, batch)
     queries = tl.where(is_sound, queries, 0)
-    shared = depth * CACHE[0] // KEYS * KEYS
+    shared = depth * CACHE[0] // STEP * STEP
     is_grouped = (shared >= SHORTEST_PREFIX) & (tokens > queries) & (queries > 0)
     shared, firsts = tl.where(is_grouped, shared, 0), tl.where(is_grouped, firsts, rows)
 
+    TILE: tl.constexpr = ROWS, STEP, COSTS
     pairs = tl.where(is_grouped, tokens * GROUP, 0)
-    sizes = pairs, tl.zeros_like(rows), shared, first_token - before
-    ends, lines = _lay(workspace_ptr, rows, firsts, sizes, (0, 0), ROWS, KEYS)
+    sizes = pairs, tl.zeros_like(rows), shared, first_token
+    ends, group, lines, groups_stretch = _lay(workspace_ptr, firsts, sizes, (0, 0, 0), TILE)
+    scratch.write(workspace_ptr, scratch.GROUPS, 0, ends[2])
     sizes = queries * GROUP, shared, length, first_token
-    ends, _ = _lay(workspace_ptr, scratch.MOST_REQUESTS + rows, rows, sizes, ends, ROWS, KEYS)
+    ends, own, _, own_stretch = _lay(workspace_ptr, rows, sizes, ends, TILE)
+    share = tl.maximum(tl.cdiv(ends[0], programs), COSTS[2])  # so that each has a step
+    _point_programs(workspace_ptr, group, groups_stretch, share)
+    _point_programs(workspace_ptr, own, own_stretch, share)
 
+    is_divided = own_stretch[0] // share < (own_stretch[0] + own_stretch[1] - 1) // share
+    to_join = tl.where(is_grouped | is_divided, queries, 0)
+    first_joined, group = tl.cumsum(to_join, 0) - to_join, tl.where(is_grouped, group, -1)
     for query in range(tl.max(queries)):
         token, exists = first_token + query, query < queries
         scratch.write(workspace_ptr, scratch.REQUEST_OF, token, rows, exists)
-        place = lines // GROUP + before + query
-        scratch.write(workspace_ptr, scratch.GROUPED, place, token, exists & is_grouped)
+        line = lines // GROUP + before + query
+        scratch.write(workspace_ptr, scratch.GROUPED, line, token, exists & is_grouped)
+        number, is_joined = first_joined + query, query < to_join
+        scratch.write(workspace_ptr, scratch.JOINED, number, token, is_joined)
+        scratch.write(workspace_ptr, scratch.SHARED_SEGMENT, number, group, is_joined)
+        scratch.write(workspace_ptr, scratch.OWN_SEGMENT, number, own, is_joined)
+        scratch.write(workspace_ptr, scratch.PLACE, number, before + query, is_joined)
+    scratch.write(workspace_ptr, scratch.TO_JOIN, 0, tl.sum(to_join))
     scratch.write(workspace_ptr, scratch.STAMP, 0, tl.where(is_sound, stamp, 0))
     first_of_all = tl.min(tl.where(queries > 0, first_token, T))
     scratch.write(workspace_ptr, scratch.FIRST_TOKEN, 0, first_of_all)
     scratch.write(workspace_ptr, scratch.TOKENS, 0, tl.sum(queries))
     scratch.write(workspace_ptr, scratch.LENGTH, 0, ends[0])
-    scratch.write(workspace_ptr, scratch.SHARE, 0, tl.maximum(tl.cdiv(ends[0], programs), 1))
+    scratch.write(workspace_ptr, scratch.SHARE, 0, share)

@@ -9,17 +9,7 @@ from .. import softmax, work
 from ..call import MOST_PAIRS
 from . import scratch
 
-_LOW_ROWS = tl.constexpr(16)  # a tile with no more pairs takes smaller products
 _ALL_KEYS, _INTERPRETED = tl.constexpr(MOST_PAIRS), tl.constexpr(INTERPRETED)
-
-
-@triton.jit
-def _segment_at(workspace_ptr: tl.tensor, at: tl.tensor, B: tl.tensor) -> tl.tensor:
-    segments = tl.arange(0, scratch.SEGMENTS)
-    exists = segments % scratch.MOST_REQUESTS < B
-    begins = scratch.read(workspace_ptr, scratch.BEGIN, segments, exists)
-    ends = scratch.read(workspace_ptr, scratch.END, segments, exists)
-    return tl.min(tl.where((begins <= at) & (at < ends), segments, scratch.SEGMENTS))
 
 
 @triton.jit
@@ -44,13 +34,16 @@ def _attend(
     GROUP: tl.constexpr = SIZES[1]
     D: tl.constexpr = SIZES[2]
     WIDTH: tl.constexpr = SIZES[3]
+    # The loop reads this only once q has arrived. So both come from memory at the same time.
+    tl.load(table_ptr + begin // CACHE[0] * CACHE[1], begin < end, volatile=True)
     pair = first_pair + tl.arange(0, HEIGHT)
     real = pair < pairs
     grouped, is_grouped = (line + pair) // GROUP, pair < tl.where(is_group, pairs, 0)
     tokens = scratch.read(workspace_ptr, scratch.GROUPED, grouped, is_grouped)
     tokens = tl.where(is_group, tokens, origin + pair // GROUP)
     heads = head * GROUP + pair % GROUP
-    places = tl.where(is_group, high - 1, high - pairs // GROUP + pair // GROUP)
+    seen_by_all = tl.where(is_group, high, high - pairs // GROUP + 1)
+    places = seen_by_all - 1 + pair // GROUP
     columns = tl.arange(0, WIDTH)[None, :]
     inside = real[:, None] & (columns < D)
     q_ptrs = softmax.rows_at(q_ptr, tokens, heads, q_stride, STRIDES[0], WIDTH)
@@ -63,14 +56,16 @@ def _attend(
 
     top = tl.full([HEIGHT], softmax.FLOOR, tl.float32)
     # A low tile's keys lie in several warps, so its weights are summed late.
-    totals = tl.zeros([HEIGHT, KEYS if HEIGHT == _LOW_ROWS else 1], tl.float32)
+    totals = tl.zeros([HEIGHT, KEYS if HEIGHT == scratch.LOW_ROWS else 1], tl.float32)
     sums = tl.zeros([HEIGHT, WIDTH], tl.float32)
     for start in tl.range(begin, end, KEYS, num_stages=STAGES):
         k, v = softmax.load_tile(pool, table_ptr, head, start, 0, high, CACHE, D, WIDTH, KEYS)
         scores = tl.dot(q, k.to(OPERAND).T, input_precision=PRECISION) * scale[:, None]
-        top, keep, weights = softmax.weigh(softmax.masked(scores, start, places, _ALL_KEYS), top)
+        if start + KEYS > seen_by_all:
+            scores = softmax.masked(scores, start, places, _ALL_KEYS)
+        top, keep, weights = softmax.weigh(scores, top)
         totals *= keep[:, None]
-        totals += weights if HEIGHT == _LOW_ROWS else tl.sum(weights, 1, keep_dims=True)
+        totals += weights if HEIGHT == scratch.LOW_ROWS else tl.sum(weights, 1, keep_dims=True)
         sums *= keep[:, None]
         sums = tl.dot(weights.to(OPERAND), v.to(OPERAND), sums, input_precision=PRECISION)
 
@@ -86,7 +81,7 @@ def _attend(
 
 
 @triton.jit(
-    do_not_specialize=("B", "pool_size", "table_stride", "stamp"),
+    do_not_specialize=("pool_size", "table_stride", "stamp"),
     do_not_specialize_on_alignment=("block_table_ptr",),
 )
 def gdn_decode_prefixes_attend_kernel(
@@ -102,7 +97,6 @@ def gdn_decode_prefixes_attend_kernel(
     workspace_ptr: tl.tensor,
     scale: tl.tensor,
     v_factor: tl.tensor,
-    B: tl.tensor,
     pool_size: tl.tensor,
     q_stride: tl.tensor,
     out_stride: tl.tensor,
@@ -121,6 +115,8 @@ def gdn_decode_prefixes_attend_kernel(
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    STEP: tl.constexpr,
+    COSTS: tl.constexpr,
     STAGES: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
@@ -137,36 +133,39 @@ def gdn_decode_prefixes_attend_kernel(
     share = tl.where(is_planned, scratch.read(workspace_ptr, scratch.SHARE, 0), 0)
     at = program * share
     stop = tl.minimum(at + share, scratch.read(workspace_ptr, scratch.LENGTH, 0))
+    groups = scratch.read(workspace_ptr, scratch.GROUPS, 0)
+    segment = scratch.read(workspace_ptr, scratch.FIRST_SEGMENT, program)
     pool = k_cache_ptr, v_cache_ptr, pool_size
     scales = scale, v_factor, q_scale_ptr, k_scale_ptr, v_scale_ptr
     # Hoisted addresses would spill. To the interpreter of Triton 3.6, a condition is always true.
     while at < stop if _INTERPRETED else tl.condition(at < stop, disable_licm=True):
-        segment = _segment_at(workspace_ptr, at, B)
-        segment_begin = scratch.read(workspace_ptr, scratch.BEGIN, segment)
-        units = scratch.read(workspace_ptr, scratch.UNITS, segment)
-        pairs = scratch.read(workspace_ptr, scratch.PAIRS, segment)
-        line = scratch.read(workspace_ptr, scratch.LINE, segment)
-        low = scratch.read(workspace_ptr, scratch.LOW, segment)
-        high = scratch.read(workspace_ptr, scratch.HIGH, segment)
-        origin = scratch.read(workspace_ptr, scratch.ORIGIN, segment)
-        number = (at - segment_begin) // units
+        segment_begin = scratch.field(workspace_ptr, scratch.BEGIN, segment)
+        units = scratch.field(workspace_ptr, scratch.UNITS, segment)
+        pairs = scratch.field(workspace_ptr, scratch.PAIRS, segment)
+        line = scratch.field(workspace_ptr, scratch.LINE, segment)
+        low = scratch.field(workspace_ptr, scratch.LOW, segment)
+        high = scratch.field(workspace_ptr, scratch.HIGH, segment)
+        origin = scratch.field(workspace_ptr, scratch.ORIGIN, segment)
+        row = scratch.field(workspace_ptr, scratch.ROW, segment).to(tl.int64)
+        number, is_group = (at - segment_begin) // units, segment < groups
         tile_begin, first_pair = segment_begin + number * units, number * ROWS
-        keys_begin, until = tile_begin + scratch.start_up_units(KEYS), tile_begin + units
-        begin = tl.multiple_of(low + tl.maximum(at - keys_begin, 0) * KEYS, KEYS)
-        at = tl.minimum(until, stop)
-        end = tl.minimum(low + (at - keys_begin) * KEYS, high)
+        steps_begin, cost = tile_begin + COSTS[0], scratch.step_cost(pairs, COSTS)
+        first_step = tl.cdiv(tl.maximum(at - steps_begin, 0), cost)
+        at = tl.minimum(tile_begin + units, stop)
+        steps_end = tl.cdiv(tl.maximum(at - steps_begin, 0), cost)
+        _, sharers = scratch.programs_of(tile_begin, units, pairs, share, COSTS)
+        is_whole = (segment >= groups) & (low == 0) & (sharers == 1)
+        segment += (first_pair + ROWS >= pairs).to(tl.int32)
 
-        if at > keys_begin:
-            is_group = segment < scratch.MOST_REQUESTS
-            _, sharers = scratch.programs_of(tile_begin, units, share, KEYS)
-            is_whole = (segment >= scratch.MOST_REQUESTS) & (low == 0) & (sharers == 1)
-            row = tl.cast(segment % scratch.MOST_REQUESTS, tl.int64)
+        if steps_end > first_step:
+            begin = tl.multiple_of(low + first_step * STEP, STEP)
+            end = tl.minimum(low + steps_end * STEP, high)
             table_ptr, cell = block_table_ptr + row * table_stride, program * ROWS + line
             tensors = q_ptr, q_stride, out_ptr, out_stride, sinks_ptr, table_ptr, workspace_ptr
             tile = head, is_group, pairs, first_pair, line, origin, begin, end, high, cell, is_whole
-            for height in tl.static_range(1 + (ROWS > _LOW_ROWS)):
-                if (pairs - first_pair > _LOW_ROWS) * (ROWS > _LOW_ROWS) == height:
+            for height in tl.static_range(1 + (ROWS > scratch.LOW_ROWS)):
+                if (pairs > scratch.LOW_ROWS) * (ROWS > scratch.LOW_ROWS) == height:
                     _attend(
                         tensors, scales, pool, tile, SIZES, STRIDES, CACHE, OPERAND, PRECISION,
-                        ROWS if height else _LOW_ROWS, KEYS, STAGES,
+                        ROWS if height else scratch.LOW_ROWS, KEYS if height else STEP, STAGES,
                     )  # fmt: skip

@@ -1,14 +1,15 @@
-"""The one variant of attention with shared prefixes, and its schedules."""
+"""The variants of attention with shared prefixes, by a request's queries, and their schedules."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ...schedule import Gpu, Variant
 from ...tuning import Ranges, always
-from ..schedules import AttentionVariant, Key, Schedule, Shape, key_of
+from ..schedules import FEW_QUERIES, AttentionVariant, Key, Schedule, Shape, key_of
+from .scratch import MOST_PROGRAMS
 
-MOST_ROWS, MOST_PROGRAMS = 64, 320  # scratch is sized for these
+MOST_ROWS, MOST_CELLS = 128, 20480  # scratch is sized for these; the second is rows times programs
 
 
 @dataclass(eq=False)
@@ -19,26 +20,47 @@ class PrefixVariant(Variant[Shape, Schedule]):
     schedule_type = Schedule
     choices: ClassVar[Mapping[str, Container[object]]] = {
         **AttentionVariant.choices,
-        "rows": (16, 32, MOST_ROWS),
-        "programs": range(1, MOST_PROGRAMS + 1),
+        "programs": range(1, MOST_PROGRAMS.value + 1),
     }
+
+    most_queries: int
 
     def key(self, shape: Shape, gpu: Gpu) -> Key:
         return key_of(self.name, shape, gpu.name)
 
+    def fault_in(self, schedule: Schedule) -> str | None:
+        fault = super().fault_in(schedule)
+        if not fault and schedule.rows * schedule.programs > MOST_CELLS:
+            return f"programs is {schedule.programs!r}"
+        return fault
 
-def one_wave(gpu: Gpu) -> int:
-    return min(gpu.processors, MOST_PROGRAMS)
+
+def one_wave(gpu: Gpu, rows: int) -> int:
+    return min(gpu.processors, MOST_PROGRAMS.value, MOST_CELLS // rows)
+
+
+def track_of(schedule: Schedule) -> dict[str, Any]:
+    """A step's keys, and the relative times of a start-up, a low tile's step and a tall one's."""
+    step = max(schedule.keys, 8 * schedule.warps)  # a low tile's warps divide its keys
+    start_up, tall = (64, 5) if schedule.rows == MOST_ROWS else (128, 4)  # the first is in keys
+    return dict(STEP=step, COSTS=(4 * start_up // step, 4, tall))
 
 
 def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
     if gpu.interpreted:
-        return always(Schedule(MOST_ROWS, 64, 4, 1, programs=6))
+        return always(Schedule(64, 64, 4, 1, programs=6))
     if gpu.backend != "cuda" or shape.cache_dtype.itemsize == 4:
-        return always(Schedule(16, 16, 4, 1, one_wave(gpu), dependent_launch=True))
-    # The first was the fastest of ten on an H200.
-    sizes = (MOST_ROWS, 32, 4, 5) if gpu.arch == 90 else (32, 32, 4, 3)
-    return always(Schedule(*sizes, one_wave(gpu), dependent_launch=True))
+        sizes = 16, 16, 4, 1
+    else:
+        sizes = (64, 32, 4, 5) if gpu.arch == 90 else (32, 32, 4, 3)
+    return always(Schedule(*sizes, one_wave(gpu, sizes[0]), dependent_launch=True))
 
 
-SHARED = PrefixVariant("attention, shared prefixes", _rule_of_thumb)
+ONE = PrefixVariant("shared prefixes", _rule_of_thumb, 1)
+DRAFTS = PrefixVariant("shared prefixes, 2-4", _rule_of_thumb, 4)
+MORE_DRAFTS = PrefixVariant("shared prefixes, 5-16", _rule_of_thumb, FEW_QUERIES)
+VARIANTS = ONE, DRAFTS, MORE_DRAFTS
+
+
+def variant_for(max_query_len: int) -> PrefixVariant:
+    return next(variant for variant in VARIANTS if max_query_len <= variant.most_queries)

@@ -2,7 +2,8 @@
 
 A *segment* is some keys with the (query, head) pairs that read them under one KV head: a group's
 prefix, or the rest of one request. Its pairs are cut into *tiles*. All tiles lie end to end on one
-*track*, counted in units of KEYS keys, and each program of a KV head takes an equal share of that.
+*track*, which measures time, and each program of a KV head takes an equal share of that. A tile is
+a start-up and then *steps* of STEP keys. A step goes to the program in whose share it begins.
 
 The pairs of all segments are numbered too, as *lines*. Program p leaves what it has for a line in
 cell p ROWS + line. A later program never has an earlier tile, so no two results meet in one cell.
@@ -17,29 +18,41 @@ from ..work import NOTES, as_integers
 MOST_REQUESTS = tl.constexpr(256)
 MOST_QUERIES = tl.constexpr(FEW_QUERIES)  # of a request in a group
 MOST_TOKENS = tl.constexpr(MOST_REQUESTS.value * FEW_QUERIES)
-START_UP = tl.constexpr(64)  # starting on a tile takes as long as so many keys
+MOST_PROGRAMS = tl.constexpr(320)
+LOW_ROWS = tl.constexpr(16)  # a segment with no more pairs takes smaller products
 
 # Words. STAMP stands for the sizes that the plan was made for. An ordinary call overwrites it.
-STAMP, FIRST_TOKEN, TOKENS, LENGTH, SHARE = map(tl.constexpr, range(5))
+STAMP, FIRST_TOKEN, TOKENS, LENGTH, SHARE, GROUPS, TO_JOIN = map(tl.constexpr, range(7))
 
-# Tables, with a request's group at its own index and its own segment MOST_REQUESTS later.
-SEGMENTS = tl.constexpr(2 * MOST_REQUESTS.value)
+# A record for each segment, in the track's order. The groups come first.
+RECORD = tl.constexpr(8)
 (
     BEGIN,  # on the track
-    END,
-    UNITS,  # of each tile, its start-up included. 0: the request is in no group
+    UNITS,  # the length of each tile there
     PAIRS,
     LINE,  # of the first pair
     LOW,  # its keys
     HIGH,
-    ORIGIN,  # a token's place in the segment is its index minus this
-    LEADER,  # the first request that has the prefix which this one would like to share
-    DEPTH,  # of that prefix, in blocks
-    _TABLES_END,
-) = (tl.constexpr(NOTES.value + table * SEGMENTS.value) for table in range(11))
-REQUEST_OF = _TABLES_END  # each token
-GROUPED = tl.constexpr(REQUEST_OF.value + MOST_TOKENS.value)  # the groups' tokens, line by line
-CELLS = tl.constexpr(GROUPED.value + MOST_TOKENS.value)
+    ORIGIN,  # the first token, unless it is a group's
+    ROW,  # of the block table
+) = (tl.constexpr(NOTES.value + word) for word in range(RECORD.value))
+
+# By request: the first one with the prefix that it would like to share, and that prefix's blocks
+LEADER = tl.constexpr(NOTES.value + 2 * MOST_REQUESTS.value * RECORD.value)
+DEPTH = tl.constexpr(LEADER.value + MOST_REQUESTS.value)
+FIRST_SEGMENT = tl.constexpr(DEPTH.value + MOST_REQUESTS.value)  # by program
+(
+    REQUEST_OF,  # each token
+    GROUPED,  # the groups' tokens, line by line
+    JOINED,  # the TO_JOIN tokens that may have several cells. The rest is in their order:
+    SHARED_SEGMENT,  # -1 outside a group
+    OWN_SEGMENT,
+    PLACE,  # among the group's tokens
+    CELLS,
+) = (
+    tl.constexpr(FIRST_SEGMENT.value + MOST_PROGRAMS.value + table * MOST_TOKENS.value)
+    for table in range(7)
+)
 
 
 @triton.jit
@@ -62,17 +75,33 @@ def write(
 
 
 @triton.jit
-def start_up_units(KEYS: tl.constexpr) -> tl.tensor:
-    return (START_UP + KEYS - 1) // KEYS
+def field(
+    workspace_ptr: tl.tensor, NAME: tl.constexpr, segment: tl.tensor, mask: tl.tensor | None = None
+) -> tl.tensor:
+    return read(workspace_ptr, NAME, segment * RECORD, mask)
+
+
+@triton.jit
+def write_record(
+    workspace_ptr: tl.tensor, segment: tl.tensor, fields: tl.tuple, mask: tl.tensor
+) -> None:
+    for word in tl.static_range(RECORD):
+        write(workspace_ptr, BEGIN + word, segment * RECORD, fields[word], mask)
+
+
+@triton.jit
+def step_cost(pairs: tl.tensor, COSTS: tl.constexpr) -> tl.tensor:
+    """COSTS are the lengths on the track of a start-up, a low tile's step and a tall one's."""
+    return tl.where(pairs > LOW_ROWS, COSTS[2], COSTS[1])
 
 
 @triton.jit
 def programs_of(
-    begin: tl.tensor, units: tl.tensor, share: tl.tensor, KEYS: tl.constexpr
+    begin: tl.tensor, units: tl.tensor, pairs: tl.tensor, share: tl.tensor, COSTS: tl.constexpr
 ) -> tl.tuple:
-    """The first that has keys of the tile at `begin`, and how many do."""
-    first = (begin + start_up_units(KEYS)) // share
-    return first, (begin + units - 1) // share + 1 - first
+    """The first that has a step of the tile at `begin`, and how many do."""
+    first = (begin + COSTS[0]) // share
+    return first, (begin + units - step_cost(pairs, COSTS)) // share + 1 - first
 
 
 @triton.jit
