@@ -117,7 +117,7 @@ DEFERRED_WRITES = Feature(
     "deferred writes",
     _BUSY,
     Tier.REVIEWED,
-    _QUALIFIED | _LAYER | _MODEL_STATE,
+    _QUALIFIED | _LAYER | _MODEL_STATE | _MEMORY,
     "core.deferring:decide",
     "core.deferring:needs",
 )

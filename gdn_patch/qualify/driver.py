@@ -10,6 +10,7 @@ from . import extras
 
 VOCABULARY = 256  # prompts use only the first tokens
 _FEW_BLOCKS = 100
+_LOOK_UP = "ngram", "suffix"  # methods that draft only where the text repeats itself
 
 
 class Answer(TypedDict):
@@ -37,8 +38,11 @@ class Driver:
     def __init__(self, engine: Any):
         self.engine, self.config = engine, engine.vllm_config
         self.scheduler = engine.engine_core.engine_core.scheduler
-        self.block: int = self.scheduler.cache_config.block_size
-        always_drafts = getattr(self.config.speculative_config, "method", "ngram") != "ngram"
+        cache = self.scheduler.cache_config  # a drafter may have shorter blocks
+        self.block: int = (
+            cache.mamba_block_size if cache.enable_prefix_caching else cache.block_size
+        )
+        always_drafts = getattr(self.config.speculative_config, "method", "ngram") not in _LOOK_UP
         self.step_tokens: int = 1 + self.config.num_speculative_tokens
         self.decode_tokens = self.step_tokens if always_drafts else 1
         self.random, self.tokens_at_once = random.Random(0), [0] * 17

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
+from ..hosts.vllm.names import OFFLOADING
 from .driver import Driver
 
 
@@ -57,6 +58,54 @@ def hits_on_a_prompts_checkpoint(driver: Driver) -> None:
         driver.add(text[:length], 24)
         driver.run(5)
     driver.run()
+
+
+def _hits_after_a_chunk_of_one_token(
+    driver: Driver, end: int, more: int, meanwhile: Callable[[], object] = lambda: None
+) -> int:
+    """That chunk runs as a decode, and ends where the state is kept. Gives the hits on it."""
+    texts = [driver.prompt(end + more) for _ in range(4)]
+    for text in texts:
+        driver.add(text, 3)
+    settings = driver.scheduler.scheduler_config
+    with mock.patch.object(settings, "long_prefill_token_threshold", end - 1):
+        driver.run(1)
+    driver.run()
+    meanwhile()
+    tails = zip(texts, (0, 1, 2, 9), strict=True)
+    names = [driver.add(text[: end + 2] + driver.prompt(tail), 6) for text, tail in tails]
+    driver.run()
+    return sum(driver.outputs[name]["cached"] == end for name in names)
+
+
+def hits_within_a_block(driver: Driver) -> int:
+    unit = driver.config.cache_config.prefix_match_unit
+    return _hits_after_a_chunk_of_one_token(driver, -(-8 // unit) * unit, min(unit, 3))
+
+
+def hits_on_offloaded_states(driver: Driver) -> int:
+    def forget() -> None:
+        driver.add(driver.prompt(2), 20)  # the copies go on beside later steps
+        driver.run()
+        driver.engine.reset_prefix_cache()
+
+    return _hits_after_a_chunk_of_one_token(driver, driver.block, 3, forget)
+
+
+def agents(driver: Driver) -> int:
+    """They begin alike, so vLLM keeps the state where they part. Gives the turns that hit."""
+    shared = driver.prompt(driver.block + driver.block // 2 + 5)
+    driver.add(shared, 1)
+    texts = [shared + driver.prompt(3 + 7 * number) for number in range(5)]
+    for _ in range(2):
+        names = []
+        for text in texts:
+            driver.run(2)
+            names.append(driver.add(text, 14, frequency_penalty=2))
+        driver.run()
+        answers = [driver.outputs[name] for name in names]
+        texts = [x["prompt"] + x["tokens"] + driver.prompt(4) for x in answers]
+    return sum(answer["cached"] > 0 for answer in answers)
 
 
 def long_prompts_in_chunks(driver: Driver) -> None:
@@ -179,6 +228,14 @@ def a_tail_as_long_as_a_speculative_step(driver: Driver) -> None:
     driver.run()
 
 
+def whole_chains_of_drafts(driver: Driver) -> None:
+    """Each answer repeats one token, which any drafter that looks at the text will foresee."""
+    for token in range(3):
+        prompt = driver.prompt(5 + token) + [token] * 2 * driver.step_tokens
+        driver.add(prompt, 4 * driver.step_tokens, logit_bias={token: 100.0})
+    driver.run()
+
+
 def _beside_plain_requests(driver: Driver, extra: str) -> None:
     for number in range(8):
         driver.add(driver.prompt(20), 40, extra if number % 2 == 0 else None)
@@ -215,6 +272,16 @@ def _caches(config: Any) -> bool:
     return config.cache_config.enable_prefix_caching
 
 
+def _matches_within_blocks(config: Any) -> bool:
+    cache = config.cache_config
+    return _caches(config) and 0 < (cache.prefix_match_unit or 0) < cache.mamba_block_size
+
+
+def _offloads(config: Any) -> bool:
+    connector = getattr(config.kv_transfer_config, "kv_connector", None)
+    return _caches(config) and connector == OFFLOADING
+
+
 def _drafts(config: Any) -> int:
     return config.num_speculative_tokens
 
@@ -229,10 +296,12 @@ SCENARIOS = {
     for scenario in (
         *map(Scenario, (small_and_large_batches, arrivals, long_prompts_in_chunks)),
         *(Scenario(run, _caches) for run in (prefix_hits, hits_on_a_snapshot)),
-        Scenario(hits_on_a_prompts_checkpoint, _caches),
+        *(Scenario(run, _caches) for run in (hits_on_a_prompts_checkpoint, agents)),
+        Scenario(hits_within_a_block, _matches_within_blocks),
+        Scenario(hits_on_offloaded_states, _offloads),
         *map(Scenario, (one_token_chunks, across_blocks, steady_decoding, preemption)),
         *map(Scenario, (reused_slots, seeded_sampling, without_logprobs, streaming_input)),
-        Scenario(prompts_among_decodes, _drafts),
+        *(Scenario(run, _drafts) for run in (prompts_among_decodes, whole_chains_of_drafts)),
         Scenario(a_tail_as_long_as_a_speculative_step, _drafts),
         Scenario(images, _sees, is_optional=True),
         Scenario(lora, lambda config: config.lora_config, is_optional=True),

@@ -18,22 +18,23 @@ from gdn_patch.server.vllm.engine import allocation
 from support.cache_audit import audit
 
 
-def make_manager(caching, drafts, retention, hashes, hash_size=16):
+def make_manager(caching, drafts, retention, hashes, block=16):
     def group(spec, owner, *params):
         config = kv.ManagerConfig(owner, owner.Params(*params))
         return kv.KVCacheGroup({str(spec): spec}, config, spec.block_size)
 
-    attention = kv.AttentionSpec(16, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    attention = kv.AttentionSpec(block, num_kv_heads=1, head_size=1, dtype=torch.float32)
     kind = kv.MambaAttentionBackendEnum.GDN_ATTN
-    state = kv.MambaSpec(16 if caching else 256, ((1,),), (torch.float32,), mamba_type=kind)
+    state = kv.MambaSpec(block if caching else 256, ((1,),), (torch.float32,), mamba_type=kind)
     groups = [
         group(attention, kinds.FullAttentionManager),
         group(state, kinds.MambaManager, caching, drafts, 1, 4),
     ]
     config = kv.KVCacheConfig(30, [], groups, prefix_cache_retention_interval=retention)
     manager = KVCacheManager(
-        *(config, 256, state.block_size, hash_size),
+        *(config, 256, state.block_size, 16),
         **{"enable_caching": caching, "num_hash_lookahead_tokens": hashes},
+        enable_mamba_shared_prefix_checkpoint=block > 16,
     )
     allocation.shorten(manager)
     return manager
@@ -58,6 +59,7 @@ def serve(manager, drafts, hashes, lag, draw):
 
     for _ in range(250):
         manager.new_step_starts()
+        manager.take_kv_cache_block_copies()
         step = {}
         for request in list(running):
             new = 1 + draw.randint(0, drafts)
@@ -95,7 +97,9 @@ def test_each_call_that_is_skipped_would_have_done_nothing():
             assert counts["skipped"] > 20
 
 
-def test_a_cache_that_matches_within_blocks_is_left_alone(log):
+def test_so_it_is_where_prefixes_match_within_a_block():
     gdn_patch.patch()
-    assert "allocate_slots" not in vars(make_manager(True, 0, 0, 0, hash_size=4))
-    assert "matches prefixes within a block" in log()
+    for seed, (drafts, hashes, lag) in enumerate(itertools.product((0, 3), (0, 1), (0, 1))):
+        counts = audit(manager := make_manager(True, drafts, 0, hashes, block=64))
+        serve(manager, drafts, hashes, lag, random.Random(seed))
+        assert counts["skipped"] > 20

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+import vllm
 
 import gdn_patch
 from gdn_decode.head.schedules import Shape
@@ -26,7 +27,7 @@ AS_VLLM_SERVE = dict.fromkeys(("attention_backend", "gdn_prefill_backend", "comp
 FOUR_B = {"hidden_size": 2560, "num_attention_heads": 16, "num_key_value_heads": 4}
 FOUR_B |= {"linear_num_value_heads": 32, "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1}
 FOUR_B |= {"intermediate_size": 9216}
-BLOCKS = "counts on the size of a cache block"
+NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
 
 
 def saved(config, folder):
@@ -57,12 +58,13 @@ def test_deferred_writes_are_the_default_only_where_nothing_speaks_against_them(
         (mtp(), True, "drafts are verified"),
         ({"use_replayssm": True, "block_size": 64}, True, "you passed --use"),
         ({"use_replayssm": False}, False, "you passed --no-use"),
-        ({"block_size": 576}, False, f"--block-size {BLOCKS}"),
-        ({"num_gpu_blocks_override": 9}, False, BLOCKS),
-        ({"prefix_match_unit": 16}, False, BLOCKS),
-        *[({"prefix_cache_retention_interval": 2304}, False, BLOCKS)] * (RELEASE == "0.35"),
-        ({"kv_events_config": {"enable_kv_cache_events": True}}, False, BLOCKS),
-        ({"kv_offloading_size": 1}, False, "KV connectors"),
+        ({"block_size": 576, "num_gpu_blocks_override": 9}, True, "faster from"),
+        ({"prefix_match_unit": 16}, True, "faster from"),
+        ({"kv_events_config": {"enable_kv_cache_events": True}}, True, "faster from"),
+        ({"kv_offloading_size": 1}, True, "faster from"),
+        ({"kv_offloading_size": 1, "enable_prefix_caching": False}, False, "could read"),
+        ({"kv_offloading_size": 1} | mtp(), False, "with drafts, OffloadingConnector"),
+        ({"kv_transfer_config": vllm.config.KVTransferConfig(**NIXL)}, False, "NixlConnector"),
         ({"replayssm_buffer_len": 64}, False, "vLLM would refuse"),
         ({"pipeline_parallel_size": 2}, False, "pipeline"),
         ({"worker_cls": "my.Worker"}, False, "own workers"),
@@ -154,7 +156,8 @@ def test_the_guess_at_the_cache_is_a_low_one():
         torch.cuda.mem_get_info = lambda _: (free << 30, 80 << 30)
         config = tiny.config(kv_cache_memory_bytes=None, gpu_memory_utilization=0.75)
         config.cache_config.enable_extensible_kv_cache = is_extensible
-        return round(workers.expected_cache_bytes(config, torch.nn.Linear(1, 1), None) / (1 << 30))
+        memory = workers.expected_memory(config, torch.nn.Linear(1, 1), None, 64)
+        return round(memory.cache / (1 << 30))
 
     torch.cuda.memory_reserved = lambda _: 10 << 30
     assert (gibibytes(20, False), gibibytes(20, True)) == (60 - 10 - 6, 20 - 6)

@@ -17,6 +17,7 @@ import gdn_decode
 from gdn_patch import PatchError
 from gdn_patch.server.vllm import layer, metrics, workers
 from support import tiny
+from support.driving import leave_room
 from support.tiny import PIECEWISE, Engine
 
 
@@ -72,7 +73,10 @@ def test_without_deferred_writes_the_cache_is_stocks(log, cause):
     workers.all_agree = vote = mock.Mock(side_effect=lambda yes, _: yes and "worker" not in cause)
     if cause == "no ptxas":
         gdn_decode.RingFolder.fold = mock.Mock(side_effect=OSError(cause))
-    engine = Engine(kv_cache_memory_bytes=1 << (17 if "hold" in cause else 21))
+    if "hold" in cause:
+        leave_room(0)
+        torch.cuda.mem_get_info = lambda *_: (6 << 30, 80 << 30)
+    engine = Engine()
     first = engine.layers[0]
     assert len(first.kv_cache) == 2 and not layer.rings_of(first) and vote.call_count == 1
     assert not engine.config.cache_config.use_replayssm

@@ -22,7 +22,7 @@ SWITCH = "GDN_DECODE_DEFERRED_WRITES"
 HOPPER, OTHER = Gpu("cuda", 90, 32, H100), Gpu("cuda", 90, 32, "NVIDIA H20")
 LAYER = LayerFacts(shape=Layer(16, 32).shape, hidden_size=2560, dtype=torch.bfloat16)
 ENGINE = EngineFacts(layer=LAYER, flags=Flags("--on", "--off", "--len", "--seqs"), max_requests=256)
-MTP, YES = {"drafts": 3, "draft_method": "mtp"}, {"wish": "yes"}
+MTP, YES = {"drafts": 3}, {"wish": "yes"}
 RIVAL = {"drafts_rival": "the host's replay"}
 
 
@@ -36,7 +36,7 @@ def decide(gpu=HOPPER, **changes):
         ({}, {}, "on", "faster from batch 4"),
         (MTP, {}, "on", "drafts are verified"),
         (YES, {SWITCH: "0"}, "on", "you passed --on"),
-        (YES | {"is_plainly_deployed": False, "counts_on_blocks": "--b"}, {}, "on", "you passed"),
+        (YES | {"is_plainly_deployed": False, "splits_contexts": True}, {}, "on", "you passed"),
         (YES | MTP | RIVAL, {SWITCH: "0"}, "off", "is 0"),
         ({"wish": "unknown"}, {SWITCH: "1"}, "on", "is 1"),
         ({"wish": "unknown"}, {}, "off", "a plugin cannot tell"),
@@ -48,11 +48,12 @@ def decide(gpu=HOPPER, **changes):
         ({"has_stages": True}, {}, "off", "pipeline"),
         ({"generates": False}, {}, "off", "generate"),
         ({"unknown_model": "olmo_hybrid"}, {}, "off", "model type olmo_hybrid"),
-        ({"counts_on_blocks": "--b"}, {SWITCH: "1"}, "off", "--b counts on the size"),
+        ({"connector": "Nixl"}, {SWITCH: "1"}, "off", "Nixl could read a state"),
+        ({"splits_contexts": True}, {}, "off", "decode context parallelism"),
         ({}, {"VLLM_BATCH_INVARIANT": "1"}, "off", "same kernels"),
         ({"other_decode_library": "AITER"}, {}, "off", "AITER"),
         (MTP | {"chooses_a_kernel": True}, {}, "off", "chooses one of vLLM's"),
-        (MTP | {"draft_method": "eagle"}, {}, "off", "only the methods"),
+        (MTP | {"unknown_drafter": "trees"}, {}, "off", "do not cover trees"),
         (MTP | {"verifies_all_drafts": False}, {}, "off", "all drafts verified"),
         (MTP | {"drafts": 16}, {}, "off", "at most 15 drafts"),
     ],
@@ -85,7 +86,7 @@ def test_only_a_measured_or_tuned_gpu_gets_them_unasked():
         found = [decide(gpu, **changes).state for gpu in (HOPPER, OTHER, None)]
         assert found == ["on", "off", "undecided"]
     for name, ranges, said in [
-        ("A", [(8 * 32 - 1, False), (math.inf, True)], "from batch 8;"),
+        ("A", [(8 * 32 - 1, False), (math.inf, True)], "from batch 8"),
         ("B", [(256 * 32, False), (math.inf, True)], "above --seqs"),
         ("C", [(32, True), (math.inf, False)], verdicts.UNMEASURED),
     ]:

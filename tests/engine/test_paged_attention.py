@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from gdn_decode import tuning
+from gdn_decode.attention import prefixes
 from gdn_decode.attention.schedules import ONE, VARIANTS, Shape
 from gdn_decode.launch import gpu_of
 from gdn_patch.hosts.vllm.names import attention_rival
@@ -19,6 +20,7 @@ from support.scoring import make_model
 pytestmark = engines.MARKS
 
 SCENARIOS = ["small_and_large_batches", "arrivals", "prefix_hits", "long_prompts_in_chunks"]
+SCENARIOS += ["agents"]
 STOCK, ASKED = {"GDN_DECODE_DISABLE": "1"}, {"GDN_DECODE_ATTENTION": "1"}
 TRITON = {"attention_backend": "TRITON_ATTN"}
 FP8 = {"kv_cache_dtype": "fp8", "max_model_len": 1024}  # its blocks are twice as long
@@ -27,11 +29,11 @@ OPTIONS = {"flash": unasked(), "triton": TRITON, "drafts": mtp(), "fp8": FP8}
 HOSTS_KERNELS = r"FlashAttnFwd|flash_fwd|unified_attention"
 
 
-def table_that_gives_us_small_decodes(path):
+def table_that_gives_us(path, taken, most_requests):
     shape, gpu = Shape(4, 2, 256, torch.bfloat16), gpu_of(torch.device("cuda"))
     entries = {}
-    for variant in VARIANTS:
-        wins = tuning.Ranges([(4, variant is ONE), (math.inf, False)])
+    for variant in (*VARIANTS, *prefixes.schedules.VARIANTS):
+        wins = tuning.Ranges([(most_requests, variant in taken), (math.inf, False)])
         hosts = {attention_rival(n): tuning.Comparison("0.35.0", wins) for n in (2, 3)}
         entries[variant.key(shape, gpu)] = tuning.Entry(variant.schedules(shape, gpu), hosts)
     path.write_bytes(tuning.encode(entries))
@@ -47,8 +49,13 @@ def reports(tmp_path_factory):
         jobs[name] = engines.Job(model, options, ASKED | {"GDN_DECODE_STRICT": "1"}, SCENARIOS)
         jobs[f"stock {name}"] = engines.Job(model, options, STOCK, SCENARIOS)
     jobs["tuned"] = jobs["flash"]._replace(
-        variables=table_that_gives_us_small_decodes(folder / "tuning.json")
+        variables=table_that_gives_us(folder / "tuning.json", [ONE], 4)
     )
+    sharing = table_that_gives_us(folder / "sharing.json", prefixes.schedules.VARIANTS, 256)
+    for name in ("flash", "drafts"):
+        jobs[f"shared {name}"] = jobs[name]._replace(variables=sharing)
+    stale = {"setup": "faults.groups_of_an_earlier_step().start()", "scenarios": ["agents"]}
+    jobs["stale"] = jobs["shared flash"]._replace(**stale, options={"enforce_eager": True})
     jobs["spoilt"] = jobs["flash"]._replace(setup="attention._window = lambda _: 16")
     return engines.Reports(jobs, folder)
 
@@ -60,9 +67,9 @@ def kernels_of(report):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.parametrize("name", [*OPTIONS, "tuned"])
+@pytest.mark.parametrize("name", [*OPTIONS, "tuned", "shared flash", "shared drafts"])
 def test_tokens_are_as_close_to_fp32_as_stocks(reports, name, scenario):
-    stock = f"stock {name if name in OPTIONS else 'flash'}"
+    stock = f"stock {name.removeprefix('shared ').replace('tuned', 'flash')}"
     assert as_close_as(reports.errors(name, scenario), reports.errors(stock, scenario))
 
 
@@ -86,3 +93,15 @@ def test_unasked_it_takes_the_steps_that_the_table_gives_it(reports):
     assert kernels_of(report) == {"decode", "merge", "host"}
     assert re.search("paged attention +on +takes the steps in which", report["log"])
     assert not report["attention_compiled"]
+
+
+@pytest.mark.parametrize("name", ["shared flash", "shared drafts"])
+def test_it_reads_shared_prefixes_once_in_the_graphs_that_the_table_gives_it(reports, name):
+    report = reports(name)
+    assert "gdn_decode_prefixes_attend_kernel" in report["kernels"]
+    assert "reads shared prefixes once" in report["log"] and not report["attention_compiled"]
+
+
+def test_that_comparison_notices_the_groups_of_an_earlier_step(reports):
+    stale, stock = (reports.errors(name, "agents") for name in ("stale", "stock flash"))
+    assert not as_close_as(stale, stock)

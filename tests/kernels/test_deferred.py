@@ -5,11 +5,24 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gdn_decode import UnsupportedError, deferred, deferred_step, reference
+from gdn_decode import RingFolder, UnsupportedError, deferred, deferred_step, reference
 from gdn_patch.measure.accuracy import error_limit, in_float64
 from gdn_patch.measure.ops.deferred import POOLS, arguments, plain, settle
 from gdn_patch.measure.ops.replay import HALF_READS_ERROR, RING_ERROR
-from support.numerics import BF16, DEVICE, FP16, FP32, ON_GPU, QWEN, Inputs, Layer, assert_close
+from support.numerics import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    ON_GPU,
+    QWEN,
+    Inputs,
+    Layer,
+    assert_close,
+    cloned,
+    same_bits,
+    slots,
+)
 
 ONE_HEAD = QWEN if ON_GPU else Layer(1, 1)
 
@@ -93,3 +106,20 @@ def test_bad_arguments(length, change, error, said):
     x = arguments(Inputs(ONE_HEAD, DEVICE), 2, length)
     with pytest.raises(error, match=said):
         deferred_step(**x | change(x))
+
+
+@pytest.mark.parametrize("function", [deferred_step, reference.deferred_step])
+def test_rings_may_lie_apart_from_the_slots(function):
+    by_slot = arguments(Inputs(ONE_HEAD, DEVICE), 3, 3)
+    apart = cloned(by_slot) | {name: by_slot[name][:2].clone() for name in POOLS[1:]}
+    apart["ring_indices"] = slots(1, 0, 2, 7)
+    for age in range(3):
+        found = [function(**x | {"ages": slots(age, age, age)}) for x in (by_slot, apart)]
+        assert same_bits(found[0][:2], found[1][:2]) and found[1][2].isnan().all()
+    before, live = apart["state"].clone(), by_slot["indices"]
+    for x in (by_slot, apart):
+        rows = live[None], live[None], slots(2, 2, 2), slots(1, 1, 1)
+        own = x["ring_indices"][:3] if x is apart else None
+        RingFolder([[x[name] for name in POOLS]]).fold(*rows, ring_indices=own)
+    assert same_bits(by_slot["state"][live[:2]], apart["state"][live[:2]])
+    assert same_bits(before[live[2]], apart["state"][live[2]])

@@ -320,3 +320,15 @@ def test_the_heads_that_share_a_history_never_see_each_others_writes(most):
         verify_tokens(**x)
         wrong = (x["out"] != expected[0]).sum() + (x["conv_state"] != expected[1]).sum()
     assert not sum(graph.replay() or wrong.clone() for _ in range(2000))
+
+
+@pytest.mark.parametrize("function", [verify_tokens, reference.verify_tokens])
+def test_rings_may_lie_apart_from_the_slots(function):
+    by_slot = Inputs(ONE_HEAD, DEVICE).verify([3] * 3, 4, 4)
+    apart = cloned(by_slot) | {name: by_slot[name][:2].clone() for name in POOLS[1:]}
+    apart["ring_indices"] = slots(1, 0, -1)
+    for _ in range(3):
+        found = [function(**x) for x in (by_slot, apart)]
+        assert same_bits(found[0][:6], found[1][:6]) and found[1][6:].isnan().all()
+        for x in (by_slot, apart):
+            accept(x, slots(2, 3, 1))

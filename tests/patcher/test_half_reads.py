@@ -39,11 +39,7 @@ def test_on_a_vllm_that_cannot_use_them(make_env):
     [
         ("scheduler", "preempted_req = self.running.pop()", "preempted_req = self.running.pop(0)"),
         ("scheduler", "request.num_computed_tokens = 0", "pass"),
-        (
-            "planner",
-            "def get_replayssm_align_block_size(",
-            "def get_replayssm_align_block_size(x, ",
-        ),
+        ("offloading", "def prepare_store_kv(", "def prepare_store_kv(x, "),
         ("model state", "ctx.run_fused_precopy(", "print("),
         ("runner", "req_ids = sort_batch_req_ids(", "req_ids = print("),
         ("runner", "prefill_tokens_np < prefill_len_np", "prefill_tokens_np > prefill_len_np"),

@@ -44,9 +44,9 @@ def test_the_first_line_says_what_is_lost_and_what_to_install(env, make_env):
         assert "in part" not in env.cli(command, *["--require-all"] * (command == "apply"))
     env.cli("apply", "--mode", "plugin")
     edit(
-        VLLM.source_path(env.package, env.row.modules["planner"]),
-        "align_block_size(",
-        "align_block_size(*_, ",
+        VLLM.source_path(env.package, env.row.modules["offloading"]),
+        "def prepare_store_kv(",
+        "def prepare_store_kv(x, ",
     )
     env.relabel("0.37.0")
     lost = "With vLLM 0.37.0 you do not get: faster large batches (deferred writes, "

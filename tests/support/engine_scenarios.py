@@ -29,9 +29,9 @@ from gdn_patch.server.vllm import attention, calibration, drafts, host, layer, s
 from gdn_patch.server.vllm.engine import graph_sizes, step_reuse
 from gdn_patch.settings import disabled
 from support import cache_audit, faults, head_scenarios, planted, unseen
-from support.driving import runner_of
+from support.driving import leave_room, runner_of
 
-FOR_SET_UPS = attention, deferring, expert_layer, faults, graph_sizes, unseen
+FOR_SET_UPS = attention, deferring, expert_layer, faults, graph_sizes, leave_room, unseen
 FOR_CALIBRATIONS = calibration, planted, supervisor
 
 
@@ -135,8 +135,19 @@ def one_token_chunks_without_the_fold(driver):
         scenarios.one_token_chunks(driver)
 
 
+def hits_within_a_block_without_the_fold(driver):
+    with faults.no_fold_after_a_step(driver.step_tokens > 1):
+        scenarios.hits_within_a_block(driver)
+
+
+def hits_on_offloaded_states_without_the_fold(driver):
+    with faults.no_fold_after_a_step():
+        scenarios.hits_on_offloaded_states(driver)
+
+
 def compiled_variants(names=("packed", "step", "tokens", "prefill", "verify", "fold", "deferred")):
     operations = [vars(gdn_decode).get(name) or getattr(gdn_decode.rings, name) for name in names]
+    operations += [gdn_decode.attention.prefixes] * ("attention" in names)
     kernels = [kernel for operation in operations for kernel in operation.launcher.kernels]
     return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
 
@@ -190,12 +201,12 @@ def main(job, result):
     others_at_start = {name: compiled_variants([name]) for name in others}
     report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config
-    report["replay"] = driver.engine.vllm_config.cache_config.use_replayssm
-    plan = (
-        not disabled(os.environ)
-        and layer.view_of(host.layers_in(driver.engine.vllm_config)[0]).core.fused
-    )
-    report["fused_norm"] = getattr(plan, "with_norm", False)
+    first = host.layers_in(driver.config)[0]
+    core = None if disabled(os.environ) else layer.view_of(first).core
+    rings, report["block"] = core and core.rings, driver.block
+    report["replay"] = bool(rings or driver.config.cache_config.use_replayssm)
+    report["rings_apart"] = bool(rings and rings.store)
+    report["fused_norm"] = getattr(core and core.fused, "with_norm", False)
     report["asynchronous"] = driver.engine.vllm_config.scheduler_config.async_scheduling
     report["full_graphs"] = compilation.cudagraph_mode.has_full_cudagraphs()
     report["largest_graph"] = compilation.max_prefill_cudagraph_capture_tokens

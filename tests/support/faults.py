@@ -2,17 +2,19 @@
 
 from unittest import mock
 
+import gdn_decode
+from gdn_patch.server.core.fold_planner import FoldPlanner
+from gdn_patch.server.core.ring_store import RingStore
 from gdn_patch.server.core.rings import Rings
-from gdn_patch.server.vllm import drafts
+from gdn_patch.server.vllm import drafts, prefix_groups
 
 
 def snapshots_without_a_fold():
     fold = Rings.fold
 
-    def copy(rings, layers, source, target, start, count):
-        fold(
-            rings, layers, source, target, start, count if source is target else count.clamp(max=0)
-        )
+    def copy(rings, layers, source, target, start, count, own):
+        count = count if source is target else count.clamp(max=0)
+        fold(rings, layers, source, target, start, count, own)
 
     return mock.patch.object(Rings, "fold", copy)
 
@@ -27,3 +29,39 @@ def half_port():
 
     ours = v0_36._make_folder
     return mock.patch.object(v0_36, "_make_folder", lambda stock, *x: ours(stock, *x) and stock(*x))
+
+
+def no_fold_after_a_step(has_drafts=False):
+    return mock.patch.object(drafts.Speculation if has_drafts else FoldPlanner, "after_step")
+
+
+def rings_by_row():
+    """They do not follow their requests."""
+    send = RingStore.send
+
+    def once(store, *rows):
+        if not store._sent:
+            send(store, *rows)
+
+    return mock.patch.object(RingStore, "send", once)
+
+
+def rings_of_eight_tokens():
+    """As many as vLLM's own replay takes in a step."""
+    verify = gdn_decode.verify_tokens
+
+    def cut(*given, ring_count, **named):
+        return verify(*given, ring_count=ring_count % 8, **named)
+
+    return mock.patch.object(gdn_decode, "verify_tokens", cut)
+
+
+def groups_of_an_earlier_step():
+    arguments_for, found = prefix_groups.arguments_for, {}
+
+    def stale(call):
+        if (shape := call["q"].shape) in found:
+            return found[shape] | {"same_batch": True}
+        return found.setdefault(shape, arguments_for(call))
+
+    return mock.patch.object(prefix_groups, "arguments_for", stale)

@@ -93,6 +93,10 @@ def _check_and_run_the_reference(launcher, call):
         launcher.on_cpu(call)
 
 
+def run_the_kernels_of(launcher, run=launch.Launcher._run):
+    launcher._run = lambda call: run(launcher, call)
+
+
 def install():
     for quick, home in HOMES.items():
         slow = getattr(importlib.import_module(f"vllm.{home}"), quick.__name__)

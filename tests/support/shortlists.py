@@ -18,10 +18,8 @@ MODELS = {
         Linear(2048, inner=0, fp8=True),
     ),
 }
-SERVED = ops.records(
-    ["packed", "step", "tokens", "prefill", "verify", "deferred"]
-    + ["attention", "prefixes", "moe", "linear"]
-)
+_OF_THE_GDN_LAYER = "packed", "step", "tokens", "prefill", "verify", "deferred"
+SERVED = ops.records([*_OF_THE_GDN_LAYER, "attention", "prefixes", "moe", "linear"])
 
 
 def shortlists(gpu: Gpu, model):

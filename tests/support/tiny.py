@@ -19,7 +19,13 @@ SIZES = {
     "layer_types": ["linear_attention", "linear_attention", "full_attention"],
 }
 _FOLDER = tempfile.TemporaryDirectory()
-MODEL = scoring.make_model(_FOLDER.name, False, 0.7, torch.float16, **SIZES)
+
+
+def like_it(folder, **sizes):
+    return scoring.make_model(str(folder), False, 0.7, torch.float16, **SIZES | sizes)
+
+
+MODEL = like_it(_FOLDER.name)
 
 _NATIVE = {"rotary_embedding": ["native"]}
 OPTIONS = {

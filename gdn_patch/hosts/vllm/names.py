@@ -141,3 +141,9 @@ def attention_rival(flash_version: int | None) -> str:
 
 def moe_rival(backend: str) -> str:
     return f"vLLM's {backend} experts"
+
+
+OFFLOADING = "OffloadingConnector"
+CHAIN_METHODS = (  # of drafting: the model verifies one chain of tokens, however it was made
+    *("mtp", "ngram", "ngram_gpu", "suffix", "draft_model", "eagle3", "dflash"),
+)

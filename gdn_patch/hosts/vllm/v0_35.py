@@ -6,13 +6,15 @@ from . import names, v0_18
 from .v0_18 import BUILDER, CHECKPOINTS, CONSTRUCTOR, IN_THE_LAYER, LAYERS, NEW_FLA, WARM_UP
 
 _SAMPLING, _DRAFTING = "vllm.v1.worker.gpu.sample", "vllm.v1.worker.gpu.spec_decode"
+_OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading"
 _MODULES = {
     "shared expert": "vllm.model_executor.models.qwen3_moe",
     "model": "vllm.models.qwen3_5.nvidia.model",
     "linears": f"{LAYERS}.linear",
     "norm": "vllm.models.qwen3_5.common.fused_gdn_gated_norm",
     "replay": f"{NEW_FLA}.fused_recurrent_replayssm",
-    "planner": f"{LAYERS}.mamba.ops.ssu_dispatch",
+    "offloaded states": f"{_OFFLOADING}.scheduler",
+    "offloading": f"{_OFFLOADING}.worker",
     "model state": "vllm.v1.worker.gpu.model_states.mamba_hybrid",
     "model states": "vllm.v1.worker.gpu.model_states.__init__",
     "runner": "vllm.v1.worker.gpu.model_runner",
@@ -94,8 +96,9 @@ _SLOT_READERS = (
     HostCode("async scheduler", "AsyncScheduler"),
     HostCode("scheduler config", "get_scheduler_cls"),
     HostCode("blocks", "BlockPool"),
-    HostCode("planner", "get_replayssm_align_block_size"),
-    HostCode("config", "validate_mamba_cached_kernel"),  # bans KV connectors
+    HostCode("config", "validate_mamba_cached_kernel"),
+    HostCode("offloaded states", "OffloadingConnectorScheduler"),
+    HostCode("offloading", "OffloadingConnectorWorker"),
     HostCode("config", "use_replayssm_trackers"),
 )
 _PAGE_SIZES = (
@@ -105,6 +108,7 @@ _PAGE_SIZES = (
     HostCode("state layers", "get_mamba_num_speculative_blocks"),
     HostCode("pages", "update_block_size_for_backend"),
     HostCode("pages", "_align_hybrid_block_size"),
+    HostCode("worker", names.MEMORY),
 )
 # The next row has these too.
 DEFERRING = (

@@ -106,7 +106,10 @@ class Prefixes(AttentionOperation):
 
     def targets(self, variant: Any, stock: Stock | None) -> list[Target]:
         """A graph hides whether anything is shared, so ours must gain if so, and cost little."""
-        work, peers = partial(partial, _workload, variant.most_queries), ("flash", "triton", "apart")
+        work, peers = (
+            partial(partial, _workload, variant.most_queries),
+            ("flash", "triton", "apart"),
+        )
         unshared = (work(0, own) for own in (512, 4096))
         return [
             Target(work(16384, 2048), peers=peers),

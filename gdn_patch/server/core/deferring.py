@@ -11,7 +11,6 @@ from ..states import STATES
 from .views import EngineFacts, LayerFacts
 
 SWITCH = settings.DEFERRED_WRITES
-_METHODS = ("mtp", "ngram")
 
 
 def _why_unserved(engine: EngineFacts) -> str | None:
@@ -28,9 +27,13 @@ def _why_unserved(engine: EngineFacts) -> str | None:
         return "they do not cover pipeline or prefill context parallelism"
     if not engine.runs_triton:
         return "they need a CUDA or ROCm GPU"
+    if engine.connector:
+        return f"{engine.connector} could read a state that lacks its last tokens"
     if engine.drafts:
-        if engine.draft_method not in _METHODS or not engine.verifies_all_drafts:
-            return f"they cover only the methods {' and '.join(_METHODS)}, with all drafts verified"
+        if engine.unknown_drafter:
+            return f"they do not cover {engine.unknown_drafter}"
+        if not engine.verifies_all_drafts:
+            return "they need all drafts verified"
         if engine.drafts >= kernels.rings.schedule.MAX_TOKENS:
             return f"they cover at most {kernels.rings.schedule.MAX_TOKENS - 1} drafts"
     elif engine.other_decode_library or engine.microbatches:
@@ -45,8 +48,8 @@ def _why_not_unasked(engine: EngineFacts) -> str | None:
     title = STATES.host.title
     if not engine.is_plainly_deployed:
         return f"by default they need one node, with {title}'s own workers and scheduler"
-    if engine.counts_on_blocks:
-        return f"{engine.counts_on_blocks} counts on the size of a cache block, which they change"
+    if engine.splits_contexts:
+        return "by default they do not cover decode context parallelism"
     if why := why_invariance_forbids():
         return why
     if engine.chooses_a_kernel or not engine.layer.decodes_packed:
@@ -128,7 +131,7 @@ def by_gpu(engine: EngineFacts, gpu: Gpu | None) -> Verdict:
     if rows > engine.max_requests:
         why = f"they gain only from batch {rows}, above {flags.max_requests}"
         return Verdict("off", why, how_on)
-    return Verdict("on", f"faster from batch {rows}; a state takes a tenth more memory", how_off)
+    return Verdict("on", f"faster from batch {rows}", how_off)
 
 
 def decide(engine: EngineFacts, gpu: Gpu | None) -> Verdict:

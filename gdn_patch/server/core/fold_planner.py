@@ -3,7 +3,7 @@
 Without speculation the CPU knows every step in advance, so the ages live there, by request. A slot
 that changes hands therefore brings no stale count. The readers are:
 - the kernels without rings, for a prompt that resumes or a batch that has become small;
-- prefix caching, at the end of a block or of a unit of prefix matching;
+- prefix caching, at the end of a block, or anywhere in a prompt;
 - a request that is added anew while it runs, as with streaming input.
 """
 
@@ -16,16 +16,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...own_kernels import kernels
+from .ring_store import Numbers, staged
 from .rings import Rings
 from .views import Layer, Step
 
-Numbers = NDArray[numpy.integer]  # a request is its row in the host's tables
 _NONE: Numbers = numpy.zeros(0, numpy.int32)
 
 
 class Cache(NamedTuple):
     slots: Callable[[Tensor, Tensor], Tensor]  # requests, their blocks' places -> [layers, N]
-    block_size: int
+    block_size: int  # 0 without prefix caching
 
 
 class Batch(NamedTuple):
@@ -34,11 +34,7 @@ class Batch(NamedTuple):
     requests: Numbers
     positions: Numbers  # of its first token
     tokens: Numbers
-
-
-def _staged(numbers: Numbers, device: torch.device) -> Tensor:
-    staged = torch.tensor(numbers, dtype=torch.int32, device="cpu")
-    return staged.pin_memory() if device.type == "cuda" else staged  # or the copy would wait
+    is_prompt: NDArray[numpy.bool_]
 
 
 class FoldPlanner:
@@ -66,10 +62,12 @@ class FoldPlanner:
             return
         length = self.layers[0].rings()["d_cache"].shape[2]
         entries = kernels.deferred.entries_of(self.ages[requests], length)
-        plan = _staged(numpy.stack([requests, self.columns[requests], *entries]), self.device)
-        rows, columns, start, count = plan.to(self.device, non_blocking=True)
+        store = self.rings.store
+        own = store.by_request[requests] if store else requests
+        plan = staged(numpy.stack([requests, self.columns[requests], *entries, own]), self.device)
+        rows, columns, start, count, rings = plan.to(self.device, non_blocking=True)
         slots = self.cache.slots(rows, columns)
-        self.rings.fold(self.layers, slots, slots, start, count)
+        self.rings.fold(self.layers, slots, slots, start, count, rings if store else None)
         self.ages[requests] = 0
 
     def remove(self, name: str) -> None:
@@ -82,26 +80,22 @@ class FoldPlanner:
             self._fold(numpy.array(self.leaving[1:]))
         self.requests[name], self.ages[request] = request, 0
 
-    def allocate_ages(self) -> None:
-        """Once, as graphs hold them. Not while the model loads: sleep mode frees that memory."""
-        if not len(self.rings.ages):
-            self.rings.ages = torch.zeros(len(self.ages), dtype=torch.int32, device=self.device)
-
     def before_moves(self, batch: Batch) -> None:
         """The host is about to copy the states of rows that enter another block."""
         self._fold(batch.requests[batch.tokens > 1])
 
-    def before_step(self, batch: Batch, step: Step, cached_every: int) -> None:
-        """`cached_every` is in tokens, or 0 without prefix caching."""
+    def before_step(self, batch: Batch, step: Step) -> None:
         rows = self.rings.deferred_rows(step)
         self._fold(batch.requests[rows:])
         if not len(requests := batch.requests[:rows]):
             return
         self._send_and_advance(requests)
-        if cached_every:
-            positions = batch.positions[: len(requests)]
-            self.columns[requests] = positions // self.cache.block_size
-            self.due = requests[positions % cached_every >= cached_every - 1 - self.steps_early]
+        if self.rings.store:
+            self.rings.store.send(requests, requests)
+        if block := self.cache.block_size:
+            self.columns[requests], place = divmod(batch.positions[: len(requests)], block)
+            ends_a_block = place >= block - 1 - self.steps_early
+            self.due = requests[ends_a_block | batch.is_prompt[: len(requests)]]
 
     def after_step(self) -> None:
         due, self.due = self.due, _NONE
@@ -113,6 +107,6 @@ class FoldPlanner:
         if ages.tobytes() == self.aged:
             self.rings.ages.add_(1)
         else:
-            self.rings.ages[: len(ages)].copy_(_staged(ages, self.device), non_blocking=True)
+            self.rings.ages[: len(ages)].copy_(staged(ages, self.device), non_blocking=True)
         self.ages[requests] = older = ages + 1
         self.aged = older.tobytes()

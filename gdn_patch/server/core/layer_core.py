@@ -170,6 +170,7 @@ class LayerCore:
             out=x.out,
             indices=slots,
             ages=rings.ages,
+            ring_indices=rings.indices,
             half_reads=rings.half_reads,
             **layer.recurrence(),
             **layer.conv(),
@@ -195,6 +196,7 @@ class LayerCore:
             out=x.out,
             indices=drafts.slots,
             cu_seqlens=drafts.starts,
+            ring_indices=rings.indices,
             window=rings.window or 0,
             half_reads=rings.half_reads,
             **layer.recurrence(),
@@ -230,7 +232,7 @@ class LayerCore:
                 self._verify(rings, Drafts(slots, zeros), x, norm)
             else:
                 self._defer(Rings(rings.half_reads, ages=one), slots, x, bool(norm))
-        rings.fold([self.layer] * 2, slots.expand(2, 1), slots.expand(2, 1), one, one)
+        rings.fold([self.layer] * 2, slots.expand(2, 1), slots.expand(2, 1), one, one, None)
 
     # The fused step
 

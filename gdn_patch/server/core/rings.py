@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...own_kernels import kernels
+from .ring_store import RingStore
 from .views import Layer, Step
 
 _FOLDERS = "_gdn_decode_folders"  # on the first layer's states, so that they die with the cache
@@ -18,6 +19,14 @@ class Rings:
     window: int | None = None  # under speculation, where every decoding row uses its ring
     fewest_rows: int = 1  # without speculation: smaller batches write their states at once
     ages: Tensor = field(default_factory=lambda: torch.empty(0))  # by row; see fold_planner.py
+    store: RingStore | None = None  # None: each slot has a ring in its page
+    indices: Tensor | None = None  # in the store, by row whose writes this step defers
+
+    def allocate_tables(self, max_requests: int, device: torch.device) -> None:
+        """Once, as graphs hold them. Not while the model loads: sleep mode frees that memory."""
+        if not len(self.ages):
+            self.ages = torch.zeros(max_requests, dtype=torch.int32, device=device)
+            self.indices = self.store.tables[1] if self.store else None
 
     def deferred_rows(self, step: Step) -> int:
         if step.decodes and self.window:
@@ -28,13 +37,26 @@ class Rings:
         return step.decodes.rows if step.decodes and step.decodes.rows >= self.fewest_rows else 0
 
     def fold(
-        self, layers: Sequence[Layer], source: Tensor, target: Tensor, start: Tensor, count: Tensor
+        self,
+        layers: Sequence[Layer],
+        source: Tensor,
+        target: Tensor,
+        start: Tensor,
+        count: Tensor,
+        rings: Tensor | None,
     ) -> None:
-        """In one launch. The slots are [layers, N]."""
+        """In one launch. The slots are [layers, N]. `rings` are the rows' in the store."""
         folders = vars(layers[0].recurrence()["state"]).setdefault(_FOLDERS, {})
         if (names := tuple(map(id, layers))) not in folders:
             folders[names] = kernels.RingFolder([_pools_of(layer) for layer in layers])
-        folders[names].fold(source, target, start, count, half_reads=self.half_reads)
+        rows = source, target, start, count
+        folders[names].fold(*rows, half_reads=self.half_reads, ring_indices=rings)
+
+    def take_snapshots(self, layers: Sequence[Layer], tables: Sequence[Tensor], rows: int) -> None:
+        """`tables` are `fold`'s four, by row of the step that has just run."""
+        source, target, start, count = (table[..., :rows] for table in tables)
+        rings = self.store.tables[0, :rows] if self.store else None
+        self.fold(layers, source, target, start, count, rings)
 
 
 def _pools_of(layer: Layer) -> list[Tensor]:

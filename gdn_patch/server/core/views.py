@@ -219,19 +219,20 @@ class EngineFacts:
     generates: bool = True
     runs_triton: bool = True
     has_stages: bool = False  # pipeline or prefill context parallelism
+    splits_contexts: bool = False  # decode context parallelism
     microbatches: bool = False
     other_decode_library: str | None = None
     replaced_code: str | None = None  # a method of the layer, by another plugin
 
     drafts: int = 0
-    draft_method: str | None = None
+    unknown_drafter: str | None = None  # in words
     verifies_all_drafts: bool = True
     verifier: str = "triton"  # or "cuda": the host's kernel for drafts, without rings
 
     wish: Wish = "unsaid"
     window: int = 16  # entries that a ring holds between folds
     is_plainly_deployed: bool = True  # one node, and the host's own workers and scheduler
-    counts_on_blocks: str | None = None  # a flag that depends on the size of a cache block
+    connector: str | None = None  # one that might read a slot between its folds
     chooses_a_kernel: bool = False  # for decoding, in the environment
     refusal: str | None = None  # of the flag for rings, which we do not lift
     lifted_refusal: str | None = None  # the same, where only ours can stand in

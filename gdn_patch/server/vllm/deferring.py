@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,13 +20,14 @@ from ...own_kernels import kernels
 from ...verdicts import Verdict
 from .. import patching
 from ..core import deferring
+from ..core.ring_store import RingStore
 from ..core.rings import Rings
 from ..core.views import Activations, Trackers
 from ..patching import Function
 from ..states import STATES
 from . import facts, host, pages, qwen3_next, workers
 from .layer import LayerView, give_rings
-from .pages import Page
+from .pages import Layout, Page
 
 
 def _refusal_besides_drafts(stock: Function, config: Any, beta_scale: float = 1.0) -> str | None:
@@ -64,11 +65,16 @@ class _Trial(LayerView):
         self.core.try_rings(rings, Activations(qkvz[:, : -HV * V], gate, gate, out))
 
 
+class Deferral(NamedTuple):
+    rings: Rings
+    layout: Layout
+
+
 def _prepare(
-    engine: facts.Engine, layer: Any, model: torch.nn.Module, device: torch.device
-) -> tuple[Rings, Page] | Verdict:
+    engine: facts.Engine, layers: Sequence[Any], model: torch.nn.Module, device: torch.device
+) -> Deferral | Verdict:
     """Or the verdict against them. It changes nothing."""
-    config, gpu = engine.config, kernels.launch.gpu_of(device)
+    config, gpu, how = engine.config, kernels.launch.gpu_of(device), f"pass {engine.flags.rings}"
     if not (verdict := deferring.decide(engine, gpu)).is_on:
         return verdict
     rings = Rings(deferring.reads_halves(engine.layer))
@@ -78,20 +84,27 @@ def _prepare(
         rings.fewest_rows = deferring.fewest_rows(engine.layer, gpu) or 1
         if settings.QUALIFYING in os.environ:  # its scenarios have batches on both sides
             rings.fewest_rows = 4
-    page = host.binding().page(pages.with_rings(layer), config)
-    _Trial(layer, page, device).run(rings)
-    least = workers.least_cache_bytes(config, workers.block_for(config, page.size))
-    if engine.wish != "yes" and workers.expected_cache_bytes(config, model, device) < least:
-        why = "with larger states, the cache might not hold --max-model-len or --max-num-seqs"
-        return Verdict("off", f"{why}. Lower those, or pass {engine.flags.rings}")
-    return rings, page
+    block = None if engine.wish == "yes" else pages.stocks_block(layers[0], config)
+    if not (layout := pages.choose(layers[0], config, block)):
+        return Verdict("off", f"they would make the cache's blocks longer. To allow that, {how}")
+    _Trial(layers[0], layout.whole, device).run(rings)
+    if block and layout.apart:
+        cache, spare = workers.expected_memory(config, model, device, block.tokens)
+        if spare < pages.most_bytes_apart(layout, len(layers), engine.max_requests, max(cache, 0)):
+            why = "beside their rings, the cache might not hold --max-model-len or --max-num-seqs"
+            return Verdict("off", f"{why}. Lower those, or {how}")
+        rings.store = RingStore(engine.max_requests, device)
+    return Deferral(rings, layout)
 
 
-def _take_over(config: Any, model: Any, layers: Sequence[Any], rings: Rings, page: Page) -> None:
-    config.cache_config.use_replayssm = True
-    qwen3_next.admit(config.model_config)  # for vLLM's later copies of the config
+def _take_over(config: Any, model: Any, layers: Sequence[Any], deferral: Deferral) -> None:
+    rings, layout = deferral
+    if rings.window:  # for vLLM's trackers
+        config.cache_config.use_replayssm = True
+        qwen3_next.admit(config.model_config)  # for vLLM's later copies of the config
     give_rings(layers, rings)
-    pages.lay_out(model, layers, page)
+    if layout.page:
+        pages.lay_out(model, layers, layout.page)
     for layer in layers:
         # Without drafts vLLM is told of no rings, or it would plan flushes of its own.
         layer.use_replayssm = layer.use_replayssm_trackers = bool(rings.window)
@@ -106,13 +119,13 @@ def _take_over(config: Any, model: Any, layers: Sequence[Any], rings: Rings, pag
 
 def settle(
     config: Any, model: torch.nn.Module, device: torch.device, obstacle: str | None
-) -> Rings | None:
+) -> Deferral | None:
     """Raises ValueError where the user's flag asks for what neither we nor vLLM can run."""
     layers, is_asked = host.layers_in(config), config.cache_config.use_replayssm
-    found: tuple[Rings, Page] | Verdict
+    found: Deferral | Verdict
     try:
         engine = facts.of_engine(config, layers)
-        found = Verdict("off", obstacle) if obstacle else _prepare(engine, layers[0], model, device)
+        found = Verdict("off", obstacle) if obstacle else _prepare(engine, layers, model, device)
     except Exception as error:  # this worker still votes, or the others would hang
         why = f"their kernels cannot run: {type(error).__name__}: {error}"
         found = Verdict("off", why, warns=True)
@@ -120,8 +133,8 @@ def settle(
     if workers.are_all_ours(config) and not workers.all_agree(is_ready, "tp") and is_ready:
         found = Verdict("off", "another worker cannot run them")
     if not isinstance(found, Verdict):
-        _take_over(config, model, layers, *found)
-        return found[0]
+        _take_over(config, model, layers, found)
+        return found
     if is_asked and facts.lifted_refusal(config):
         deferring.when_asked_in_vain(facts.of_engine(config, layers), found.why)
     STATES.withdraw(DEFERRED_WRITES, found.why, logging.WARNING if found.warns else logging.INFO)

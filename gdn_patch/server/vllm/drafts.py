@@ -1,16 +1,19 @@
 """Speculation on one checkpoint, between the steps. It stands on vLLM's ring trackers.
 
 After sampling, vLLM advances each slot's start and count, and moves them with the slot. We fold a
-ring wherever a plain state is needed: for a prefix's snapshot (the binding does that), and before
-a prompt resumes.
+ring wherever a plain state is needed: for a prefix's snapshot (the binding does that), before
+a prompt resumes, and where prefix caching may keep a state from the middle of a block.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
+from torch import Tensor
 
 from .. import patching
+from ..core.ring_store import Numbers, staged
 from ..core.rings import Rings
 from ..patching import Function
 from . import host
@@ -54,6 +57,7 @@ class Speculation:
         self.rings, self.layers = rings, layers
         self.hits: list[int] = []  # requests that start from a cached prefix in the next step
         self.has_marked_prompts = False  # for the binding
+        self.due: tuple[Tensor, Numbers] | None = None  # slots and requests, to fold after the step
         copies = host.module("state copies").MambaSpecDecodeGPUContext
         patching.replace(copies, "run_fused_postprocess_align", _snapshot_convs, lasting=True)
 
@@ -80,18 +84,50 @@ class Speculation:
         if (metadata := every.get(self.layers[0].layer.prefix)) is None:  # as for the drafter
             return
         host.binding().mark_prompts(self, state, batch, metadata)
-        if not metadata.num_prefills:
+        if batch is not state.real_batch:
             return
-        resumes = batch.num_computed_tokens_np > 0
-        if metadata.spec_sequence_masks is not None:
-            resumes &= ~metadata.spec_sequence_masks_cpu.numpy()[: len(resumes)]
-        if resumes.any():
-            self._fold_resumed_prompts(every, metadata.has_initial_state)
+        requests, masks = batch.idx_mapping_np, metadata.spec_sequence_masks_cpu
+        is_draft = numpy.zeros(len(requests), bool) if masks is None else masks.numpy()
+        is_draft = is_draft[: len(requests)]
+        if self.rings.store:
+            self.rings.store.send(requests, requests[is_draft])
+        if metadata.num_prefills and batch.num_computed_tokens_np[~is_draft].any():
+            self._fold_resumed_prompts(every, requests[~is_draft], metadata.has_initial_state)
+        if batch.has_prefill and (unit := state.cache_config.prefix_match_unit):
+            # A prompt's chunk of one token runs as a draft row, and may end on a unit.
+            ends = batch.num_computed_tokens_np + 1
+            is_due = batch.is_prefilling_np & (ends % unit == 0) & (ends < batch.prefill_len_np)
+            if len(rows := numpy.flatnonzero(is_due[is_draft])):
+                tables = (
+                    every[view.layer.prefix].spec_state_indices_tensor for view in self.layers
+                )
+                slots = torch.stack([table[:, 0] for table in tables])
+                self.due = slots[:, self._on_gpu(rows)], requests[is_draft][rows]
 
-    def _fold_resumed_prompts(self, every: dict[str, Any], has_state: torch.Tensor) -> None:
-        """A new prompt's trackers are its slot's last user's. vLLM resets all after the step."""
-        tables = (every[view.layer.prefix].non_spec_state_indices_tensor for view in self.layers)
-        slots = torch.stack(list(tables))
+    def after_step(self) -> None:
+        if self.due:
+            (slots, requests), self.due = self.due, None
+            self._fold(slots, requests, 1)
+            for view, own in zip(self.layers, slots.long(), strict=True):
+                view.trackers()["ring_count"].index_fill_(0, own, 0)
+
+    def _on_gpu(self, numbers: Numbers) -> Tensor:
+        device = self.rings.ages.device
+        return staged(numbers, device).to(device, non_blocking=True)
+
+    def _fold(self, slots: Tensor, requests: Numbers, has_state: Tensor | int) -> None:
         trackers = self.layers[0].trackers()  # all cache groups have the same starts and counts
         start, count = trackers["ring_start"][slots[0]], trackers["ring_count"][slots[0]]
-        self.rings.fold(self.layers, slots, slots, start, count * has_state)
+        store = self.rings.store
+        # Any further slots are a graph's padding.
+        rings = (
+            self._on_gpu(numpy.resize(store.by_request[requests], len(start))) if store else None
+        )
+        self.rings.fold(self.layers, slots, slots, start, count * has_state, rings)
+
+    def _fold_resumed_prompts(
+        self, every: dict[str, Any], requests: Numbers, has_state: Tensor
+    ) -> None:
+        """A new prompt's trackers are its slot's last user's. vLLM resets all after the step."""
+        tables = (every[view.layer.prefix].non_spec_state_indices_tensor for view in self.layers)
+        self._fold(torch.stack(list(tables)), requests, has_state)

@@ -83,7 +83,7 @@ def _refusal(config: Any, layer: LayerFacts) -> str | None:
     config = copy.copy(config)
     config.cache_config = copy.copy(config.cache_config)
     config.model_config = copy.copy(config.model_config)
-    config.cache_config.use_replayssm = True
+    config.cache_config.use_replayssm, config.kv_transfer_config = True, None
     qwen3_next.admit(config.model_config)
     try:
         config.validate_mamba_cached_kernel()
@@ -101,17 +101,26 @@ def lifted_refusal(config: Any) -> str | None:
     return "for Qwen3-Next" if host.model_type(config) == names.QWEN3_NEXT_TYPE else None
 
 
-def _flag_that_counts_on_blocks(config: Any) -> str | None:
-    cache, events = config.cache_config, config.kv_events_config
-    given = {
-        "--block-size": cache.user_specified_block_size,
-        "--num-gpu-blocks-override": cache.num_gpu_blocks_override,
-        "--prefix-match-unit": cache.prefix_match_unit,
-        "--prefix-cache-retention-interval": cache.prefix_cache_retention_interval,
-        "--kv-events-config": events and events.enable_kv_cache_events,  # a router hashes alike
-        "--decode-context-parallel-size": config.parallel_config.decode_context_parallel_size > 1,
-    }
-    return next((flag for flag, value in given.items() if value), None)
+def _unsafe_connector(config: Any) -> str | None:
+    """vLLM's own offloading reads only states that prefix caching has kept, and a step later.
+
+    With drafts, a state that it loads would come with another request's trackers.
+    """
+    if not (transfer := config.kv_transfer_config) or not transfer.is_kv_transfer_instance:
+        return None
+    is_own = transfer.kv_connector == names.OFFLOADING and not transfer.kv_connector_module_path
+    if is_own and config.num_speculative_tokens:
+        return f"with drafts, {names.OFFLOADING}"
+    return None if is_own and config.cache_config.enable_prefix_caching else transfer.kv_connector
+
+
+def _unknown_drafter(speculation: Any) -> str | None:
+    if speculation.method not in names.CHAIN_METHODS:
+        return f"the method {speculation.method}"
+    is_a_model = speculation.method == "draft_model"
+    return (
+        "a hybrid draft model" if is_a_model and speculation.draft_model_config.is_hybrid else None
+    )
 
 
 def _verifier(config: Any, layer: LayerFacts) -> str:
@@ -128,7 +137,7 @@ def _draft_facts(config: Any, layer: LayerFacts) -> dict[str, Any]:
     skips = ("enable_adaptive_verification", "prefill_skip_draft_verification")
     return {
         "drafts": drafts,
-        "draft_method": speculation.method,
+        "unknown_drafter": _unknown_drafter(speculation),
         "verifies_all_drafts": not any(getattr(speculation, name, False) for name in skips),
         "verifier": _verifier(config, layer),
         "chooses_a_kernel": vllm.VERIFY_SWITCH in os.environ,
@@ -145,7 +154,7 @@ def _ring_facts(config: Any, layer: LayerFacts, built: Any) -> dict[str, Any]:
         "replaced_code": plugins.first_replaced(plugins.methods(built, *readers)),
         "wish": replay_flag.wish_in(config),
         "window": config.cache_config.replayssm_buffer_len,
-        "counts_on_blocks": _flag_that_counts_on_blocks(config),
+        "connector": _unsafe_connector(config),
         "refusal": _refusal(config, layer),
         "lifted_refusal": lifted_refusal(config),
     }
@@ -167,6 +176,7 @@ def of_engine(config: Any, layers: Sequence[Any] = ()) -> Engine:
         generates=config.model_config.runner_type == "generate",
         runs_triton=runs_triton(config.device_config.device),
         has_stages=max(parallel.pipeline_parallel_size, parallel.prefill_context_parallel_size) > 1,
+        splits_contexts=parallel.decode_context_parallel_size > 1,
         microbatches=parallel.use_ubatching,
         other_decode_library="AITER" if vllm.AITER.is_set(os.environ) else None,
         is_plainly_deployed=workers.are_all_ours(config) and not scheduler.scheduler_cls,

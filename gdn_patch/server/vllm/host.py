@@ -21,6 +21,10 @@ def module(role: str) -> Any:
     return importlib.import_module(STATES.row.modules[role].removesuffix(".__init__"))
 
 
+def platform() -> Any:
+    return importlib.import_module("vllm.platforms").current_platform
+
+
 def class_with(role: str, method: str) -> Any:
     return patching.class_with(module(role), method)
 

@@ -48,6 +48,7 @@ class LayerView:
         self.config: Any = None  # if the layer was built while we were in
         self.stock_core: Function  # set for each call
         self.core = LayerCore(self)
+        self.rings_apart: Sequence[Tensor] = ()  # d, k and g, unless they are in the cache
         self.stand_in: Callable[[Activations], None] | None = None  # for it, in `run_whole`
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -88,7 +89,7 @@ class LayerView:
         }
 
     def rings(self) -> RingPools:
-        d, k, g = self.cache()[2:5]
+        d, k, g = self.rings_apart or self.cache()[2:5]
         if d.dtype is torch.bfloat16:  # only we read them, and fp16 rounds less
             d, k = d.view(torch.float16), k.view(torch.float16)
         return {"d_cache": d, "k_cache": k, "g_cache": g}

@@ -12,7 +12,7 @@ from ..checks import CHECKS
 from ..fallback import attempt
 from ..patching import Function
 from ..states import STATES
-from . import deferring, host, report
+from . import deferring, host, report, workers
 from .engine import graph_sizes
 from .head import building
 
@@ -28,9 +28,9 @@ def _after_loading(
 
     kind = host.module("model states").resolve_model_state_cls(vllm_config, model)
     obstacle = None if kind is model_state.Stock else f"the model has a {kind.__name__}"
-    rings = None
+    deferral = None
     if STATES.has(features.DEFERRED_WRITES):
-        rings = deferring.settle(vllm_config, model, device, obstacle)
+        deferral = deferring.settle(vllm_config, model, device, obstacle)
     if obstacle or not host.is_served(vllm_config):
         return stock(vllm_config, model, encoder_cache, device)
     vars(model)["get_model_state_cls"] = lambda: model_state.GdnModelState
@@ -38,13 +38,16 @@ def _after_loading(
         state = stock(vllm_config, model, encoder_cache, device)
     finally:
         del vars(model)["get_model_state_cls"]
-    state.start(rings)
+    state.start(deferral)
     return state
 
 
 def _measure_memory(stock: Function, worker: Any, *arguments: Any, **named: Any) -> int:
     """Gives the bytes for the cache."""
     for_cache = graph_sizes.settle(worker, functools.partial(stock, worker, *arguments, **named))
+    state: Any = getattr(worker.model_runner, "model_state", None)
+    if taken := hasattr(state, "most_ring_bytes") and state.most_ring_bytes(for_cache):
+        for_cache = workers.cache_without(worker.vllm_config, for_cache, taken)
     return building.settle(worker, for_cache)
 
 

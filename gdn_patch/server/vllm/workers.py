@@ -1,15 +1,12 @@
 """What a worker must know before it changes the config: its peers' consent, and its memory."""
 
 import importlib
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...hosts.vllm import names
-
-_BLOCK_STEP = 128  # tokens; no attention backend rounds a block up further
 
 
 def are_all_ours(config: Any) -> bool:
@@ -43,20 +40,19 @@ def _token_bytes(config: Any) -> int:
     return 2 * model.get_num_kv_heads(config.parallel_config) * model.get_head_size() * itemsize
 
 
-def block_for(config: Any, page_bytes: int) -> int:
-    """At most this many tokens: vLLM grows attention's block until it is as large as a page."""
-    return math.ceil(page_bytes / _token_bytes(config) / _BLOCK_STEP) * _BLOCK_STEP
+def _block_bytes(config: Any, block: int) -> int:
+    layers = config.model_config.get_num_layers_by_block_type(config.parallel_config, "attention")
+    return block * (layers + bool(config.num_speculative_tokens)) * _token_bytes(config)
 
 
 def least_cache_bytes(config: Any, block: int) -> int:
     """With this much, vLLM starts: it needs the longest context, and a block for each sequence."""
     model, drafts = config.model_config, config.num_speculative_tokens
-    layers = model.get_num_layers_by_block_type(config.parallel_config, "attention") + bool(drafts)
     states = 4 * (3 + drafts)  # of one request, in all cache groups
     blocks = max(
         model.max_model_len // block + 2 + states, config.scheduler_config.max_num_seqs + 1
     )
-    return blocks * block * layers * _token_bytes(config)
+    return blocks * _block_bytes(config, block)
 
 
 def _has_fixed_cache(config: Any) -> bool:
@@ -77,14 +73,24 @@ def cache_without(config: Any, for_cache: int, taken: int) -> int:
     return for_cache - taken * (not (_has_fixed_cache(config) or is_extensible))
 
 
-def expected_cache_bytes(config: Any, model: torch.nn.Module, device: torch.device) -> float:
+class Memory(NamedTuple):
+    cache: float
+    spare: float  # beside a cache of fixed size, or else by shrinking it
+
+
+def expected_memory(
+    config: Any, model: torch.nn.Module, device: torch.device, block: int
+) -> Memory:
     """A low guess, once the weights are loaded. vLLM itself knows only after compiling."""
-    cache = config.cache_config
-    if cache.kv_cache_memory_bytes:
-        return cache.kv_cache_memory_bytes
-    free, total = torch.cuda.mem_get_info(device)
-    weights = max(torch.cuda.memory_reserved(device), sum(p.nbytes for p in model.parameters()))
-    left = total * cache.resolved_gpu_memory_utilization - weights
+    cache, (free, total) = config.cache_config, torch.cuda.mem_get_info(device)
     step = config.scheduler_config.max_num_batched_tokens * config.model_config.get_hidden_size()
     # For libraries, graphs and logits, and for the activations of the largest step
-    return (min(left, free) if cache.enable_extensible_kv_cache else left) - (6 << 30) - 64 * step
+    others = (6 << 30) + 64 * step
+    if _has_fixed_cache(config):
+        blocks = cache.num_gpu_blocks_override
+        fixed = blocks * _block_bytes(config, block) if blocks else cache.kv_cache_memory_bytes
+        return Memory(fixed, free - fixed - others)
+    weights = max(torch.cuda.memory_reserved(device), sum(p.nbytes for p in model.parameters()))
+    left = total * cache.resolved_gpu_memory_utilization - weights
+    left = (min(left, free) if cache.enable_extensible_kv_cache else left) - others
+    return Memory(left, left - least_cache_bytes(config, block))

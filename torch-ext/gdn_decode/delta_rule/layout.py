@@ -77,9 +77,11 @@ def check_rings(
     H: int,
     longest: int,
     dtypes: tuple[torch.dtype, ...] = FLOATS,
+    are_apart: bool = False,
 ) -> int:
-    """Return their length."""
+    """Return their length. Unless they `are_apart`, each slot has one."""
     (slots, HV, V, K), device = state.shape, state.device
+    slots = len(d) if are_apart and d.ndim else slots
     sizes = {"slots": slots, "HV": HV, "L": None, "V": V}
     expect("d_cache", d, sizes, device, dense_from=1, dtypes=dtypes)
     if not 1 <= (L := d.shape[2]) <= longest:

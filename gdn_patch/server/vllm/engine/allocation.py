@@ -48,11 +48,10 @@ def shorten(manager: Any) -> None:
     known = [getattr(host.module("state cache"), name) for name in names.CACHE_MANAGERS]
     groups = manager.coordinator.single_type_managers
     sizes = {group.block_size for group in groups}
-    if any(type(group) not in known for group in groups) or (
-        manager.enable_caching and sizes != {manager.block_pool.hash_block_size}
-    ):
-        why = "the cache has groups of another kind, or matches prefixes within a block"
-        return STATES.withdraw(QUIET_ALLOCATION, why)
+    if any(type(group) not in known for group in groups):
+        return STATES.withdraw(QUIET_ALLOCATION, "the cache has groups of another kind")
+    if manager.enable_caching:  # a finer unit of prefix matching counts as a block
+        sizes.add(manager.block_pool.hash_block_size)
     skipped = (
         plugins.methods(x, *names.ALLOCATION) for x in (manager, manager.coordinator, *groups)
     )

@@ -21,7 +21,7 @@ def _take_snapshots(stock: Function, plan: Any, num_reqs: int) -> None:
     if not (rings := rings_of(plan.mixers[0])):
         return stock(plan, num_reqs)
     tables = plan.src_slots, plan.dst_slots, plan.plan_ring_start, plan.plan_flush_count
-    return rings.fold([*map(view_of, plan.mixers)], *(table[..., :num_reqs] for table in tables))
+    return rings.take_snapshots([*map(view_of, plan.mixers)], tables, num_reqs)
 
 
 def _copy_rings_too(stock: Function, spec: Any, layer: Any, by_type: Any) -> Any:

@@ -29,7 +29,7 @@ def _make_folder(_: Function, layers: Sequence[Any], plan: Any) -> Callable[[int
     tables = plan.src_slots, plan.dst_slots, plan.ring_start, plan.replay_prefix_len
     for layer in layers:
         vars(layer.kv_cache[1])[_OURS] = True
-    return lambda requests: rings.fold(views, *(table[..., :requests] for table in tables))
+    return lambda requests: rings.take_snapshots(views, tables, requests)
 
 
 class Binding(base.Binding):

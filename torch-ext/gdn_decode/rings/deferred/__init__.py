@@ -39,6 +39,7 @@ class _Call(NamedTuple):
     g_cache: Tensor
     out: Tensor
     indices: Tensor
+    ring_indices: Tensor  # `indices`, unless `rings_are_apart`
     ages: Tensor
     conv_state: Tensor
     conv_weight: Tensor
@@ -52,6 +53,7 @@ class _Call(NamedTuple):
     has_norm: bool
     first_slot: int
     half_reads: bool
+    rings_are_apart: bool
 
 
 def _plan(gpu: Gpu, call: _Call) -> Plan:
@@ -59,12 +61,14 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     HV, V, K = check_state("state", state, call.first_slot)
     shape = check_packed_row(call.mixed_qkv, call.a, call.b, call.A_log, call.dt_bias, state)
     (B, channels), rings = call.mixed_qkv.shape, (call.d_cache, call.k_cache, call.g_cache)
-    if (R := check_rings(*rings, state, shape.H, MAX_RING_LENGTH, SCALED_RING_DTYPES)) < 2:
+    limits = MAX_RING_LENGTH, SCALED_RING_DTYPES, call.rings_are_apart
+    if (R := check_rings(*rings, state, shape.H, *limits)) < 2:
         raise UnsupportedError(f"`d_cache`: expected a length L of 2 to {MAX_RING_LENGTH}, got 1")
     one = {"1": 1} if call.out.ndim == 4 else {}
     layout.check_out(call.out, {"B": B, **one, "HV": HV, "V": V}, device)
     layout.check_per_row("indices", call.indices, B, device)
-    layout.check_per_row("ages", call.ages, B, device, may_be_longer=True)
+    for name in ("ring_indices", "ages"):
+        layout.check_per_row(name, getattr(call, name), B, device, may_be_longer=True)
     width = check_conv(call.conv_state, call.conv_weight, call.conv_bias, state, channels)
     z, norm_weight = (call.z, call.norm_weight) if call.has_norm else (None, None)
     check_norm(z, norm_weight, call.gate, B, state)
@@ -81,10 +85,12 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             g_ring_stride=call.g_cache.stride(0),
             out_stride=call.out.stride(0),
             indices_stride=call.indices.stride(0),
+            ring_indices_stride=call.ring_indices.stride(0),
             ages_stride=call.ages.stride(0),
             z_stride=call.z.stride(0),
             first_slot=call.first_slot,
             slots=len(state),
+            rings=len(call.d_cache),
             has_norm=int(call.has_norm),
             silu_gate=int(call.gate == "silu"),
             H=shape.H,
@@ -122,7 +128,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
 
 def _on_cpu(call: _Call) -> None:
     named = call._asdict()
-    del named["parts"]
+    del named["parts"], named["rings_are_apart"]
     if not named.pop("has_norm"):
         named["z"] = None
     reference.deferred_step(**named)
@@ -164,6 +170,7 @@ def deferred_step(
     gate: str = "silu",
     first_slot: int = 1,
     half_reads: bool = False,
+    ring_indices: Tensor | None = None,
 ) -> Tensor:
     """`decode_step`, which appends each token to its slot's ring and seldom writes the state.
 
@@ -178,6 +185,8 @@ def deferred_step(
         ages: [>= B], the steps that each row's slot has taken since it held its true state.
         half_reads: as in `fused_recurrent_gated_delta_rule_replayssm`. A slot is split exactly
             while its age is above 0.
+        ring_indices: [>= B], each row's ring, if that is not its slot's. The three caches may then
+            hold any number of rings, from 0 on. A row whose ring they lack gets NaN.
 
     Returns:
         `out`.
@@ -188,7 +197,9 @@ def deferred_step(
     pair = layout.both_or_neither("`z` and `norm_weight`", z, norm_weight)
     norm = pair or (mixed_qkv, mixed_qkv)  # stand-ins, so that one kernel serves both
     parts = mixed_qkv.new_empty(2 * mixed_qkv.numel())
-    tensors = mixed_qkv, a, b, A_log, dt_bias, state, d_cache, k_cache, g_cache, out, indices, ages
+    tensors = mixed_qkv, a, b, A_log, dt_bias, state, d_cache, k_cache, g_cache, out
+    rows = indices, indices if ring_indices is None else ring_indices, ages
     options: tuple = float(scale), float(norm_eps), gate, pair is not None, first_slot, half_reads
-    launcher(_Call(*tensors, conv_state, conv_weight, conv_bias, *norm, parts, *options))
+    options += (ring_indices is not None,)
+    launcher(_Call(*tensors, *rows, conv_state, conv_weight, conv_bias, *norm, parts, *options))
     return out

@@ -72,7 +72,7 @@ def _whole(parts: tl.tuple) -> tl.tensor:
         *("a_ptr", "b_ptr", "A_log_ptr", "dt_bias_ptr", "g_cache_ptr", "out_ptr", "indices_ptr"),
         *("ages_ptr", "z_ptr", "norm_weight_ptr", "a_stride", "b_stride", "g_ring_stride"),
         *("out_stride", "indices_stride", "ages_stride", "z_stride", "first_slot", "slots"),
-        *("has_norm", "silu_gate"),
+        *("has_norm", "silu_gate", "ring_indices_ptr", "ring_indices_stride", "rings"),
     ]
 )
 def gdn_decode_deferred_kernel(
@@ -87,6 +87,7 @@ def gdn_decode_deferred_kernel(
     g_cache_ptr: tl.tensor,
     out_ptr: tl.tensor,
     indices_ptr: tl.tensor,
+    ring_indices_ptr: tl.tensor,
     ages_ptr: tl.tensor,
     z_ptr: tl.tensor,
     norm_weight_ptr: tl.tensor,
@@ -100,10 +101,12 @@ def gdn_decode_deferred_kernel(
     g_ring_stride: tl.int64,
     out_stride: tl.int64,
     indices_stride: tl.int64,
+    ring_indices_stride: tl.int64,
     ages_stride: tl.int64,
     z_stride: tl.int64,
     first_slot: tl.int64,
     slots: tl.int64,
+    rings: tl.int64,
     has_norm: tl.int32,
     silu_gate: tl.int32,
     H: tl.constexpr,
@@ -126,8 +129,8 @@ def gdn_decode_deferred_kernel(
     out = o, or with the norm o / rms(o) * norm_weight * gate(z)
 
     parts [B, 2, 2*H*K + HV*V]   a, b [B, HV]   A_log, dt_bias [HV]   z, out [B, HV, V]
-    state [slots, HV, V, K]      indices, ages [B]                    norm_weight [V]
-    d_cache [slots, HV, R, V]    k_cache [slots, H, R, K]             g_cache [slots, HV, R]
+    state [slots, HV, V, K]      indices, ring_indices, ages [B]      norm_weight [V]
+    d_cache [rings, HV, R, V]    k_cache [rings, H, R, K]             g_cache [rings, HV, R]
 
     A program takes a whole value head, as an entry's scale and the norm both span one. The
     entries are scaled (rings/entries.py). A new one never lands on one that is being read.
@@ -140,16 +143,18 @@ def gdn_decode_deferred_kernel(
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
     slot = tl.load(indices_ptr + token * indices_stride).to(tl.int64)
+    ring = tl.load(ring_indices_ptr + token * ring_indices_stride).to(tl.int64)
     age = tl.maximum(tl.load(ages_ptr + token * ages_stride), 0)
     out_ptr += token * out_stride + head * V + rows
-    if is_live(slot, first_slot, slots):
+    live = is_live(slot, first_slot, slots)
+    if live & is_live(ring, 0, rings):
         count = tl.where(age > 0, (age - 1) % (R - 1) + 1, 0).to(tl.int32)
         circle = ((age - count) % R).to(tl.int32), R
         parts_ptr += token * 2 * D
         state_ptr += slot * state_stride + head * V * K
-        d_cache_ptr += slot * d_ring_stride + head * R * V
-        k_cache_ptr += slot * k_ring_stride + key_head * R * K
-        g_cache_ptr += slot * g_ring_stride + head * R
+        d_cache_ptr += ring * d_ring_stride + head * R * V
+        k_cache_ptr += ring * k_ring_stride + key_head * R * K
+        g_cache_ptr += ring * g_ring_stride + head * R
         q_parts = _load_parts(parts_ptr + key_head * K + lanes, lanes < K, D)
         k_parts = _load_parts(parts_ptr + (H + key_head) * K + lanes, lanes < K, D)
         v_parts = _load_parts(parts_ptr + 2 * H * K + head * V + rows, rows < V, D)
@@ -197,4 +202,4 @@ def gdn_decode_deferred_kernel(
         out *= tl.where(normed, tl.rsqrt(squares / V + norm_eps) * gate, 1.0)
         tl.store(out_ptr, out, rows < V)
     else:
-        tl.store(out_ptr, 0.0, rows < V)
+        tl.store(out_ptr, tl.where(live, float("nan"), 0.0), rows < V)

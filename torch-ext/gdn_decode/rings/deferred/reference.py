@@ -43,6 +43,7 @@ def deferred_step(
     gate: str = "silu",
     first_slot: int = 1,
     half_reads: bool = False,
+    ring_indices: Tensor | None = None,
 ) -> Tensor:
     (_, H, R, K), dtype = k_cache.shape, arithmetic(state)
     live, slots = live_rows(indices, state, first_slot)
@@ -53,7 +54,11 @@ def deferred_step(
         inputs = qkv[None], a[row, None], b[row, None], A_log, dt_bias
         token = prepare_token(*inputs, scale, state, True)
 
-        rings = d_cache[slot], k_cache[slot], g_cache[slot]
+        own = slot if ring_indices is None else int(ring_indices[row])
+        if not 0 <= own < len(d_cache):
+            out[row] = torch.nan
+            continue
+        rings = d_cache[own], k_cache[own], g_cache[own]
         start, count = entries_of(max(int(ages[row]), 0), R)
         if half_reads and not count:
             state[slot] = split_halves(state[slot])

@@ -26,34 +26,38 @@ class Call(NamedTuple):
     table: Tensor | None  # of several layers that are laid out as this one
     source: Tensor
     destination: Tensor
+    ring_indices: Tensor  # as `source`, which it is unless `rings_are_apart`
     start: Tensor
     entries: Tensor  # `count` is a tuple's method
     aligned: bool
     first_slot: int
     half_reads: bool
+    rings_are_apart: bool
 
 
-def _check_pool(state: Tensor, d: Tensor, k: Tensor, g: Tensor, first_slot: int) -> tuple[int, int]:
+def _check_pool(
+    state: Tensor, d: Tensor, k: Tensor, g: Tensor, first_slot: int, are_apart: bool
+) -> tuple[int, int]:
     """Return (H, R)."""
     HV, _, _ = check_state("state", state, first_slot)
     if k.ndim != 4 or not k.shape[1] or HV % k.shape[1]:
         raise ValueError(
             f"`k_cache`: expected shape [slots, H, L, K] with H dividing {HV}, got {list(k.shape)}"
         )
-    return k.shape[1], check_rings(d, k, g, state, k.shape[1], MAX_RING_LENGTH + MAX_TOKENS)
+    H, longest = k.shape[1], MAX_RING_LENGTH + MAX_TOKENS
+    return H, check_rings(d, k, g, state, H, longest, are_apart=are_apart)
 
 
 def _plan(gpu: Gpu, call: Call) -> Plan:
     state, source, target = call.state, call.source, call.destination
-    H, R = _check_pool(*call[:4], call.first_slot)
+    H, R = _check_pool(*call[:4], call.first_slot, call.rings_are_apart)
     (slots, HV, V, K), device = state.shape, state.device
     layers = 1 if call.table is None else len(call.table)
     layout.expect("count", call.entries, {"N": None}, device, dense_from=1, dtypes=INTEGERS)
     layout.check_per_row("start", call.start, N := len(call.entries), device)
-    for name, table in (("source", source), ("destination", target)):
-        layout.expect(
-            name, table, {"layers": layers, "N": N}, device, dense_from=2, dtypes=INTEGERS
-        )
+    sizes: dict[str, int | None] = {"layers": layers, "N": N}
+    for name in ("source", "destination", "ring_indices"):
+        layout.expect(name, getattr(call, name), sizes, device, dense_from=2, dtypes=INTEGERS)
     if call.half_reads:
         check_half_reads(torch.bfloat16, state.dtype, K)
     schedule = Schedule(256 if gpu.interpreted else 32, 1, 4)
@@ -66,11 +70,14 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         source_stride=source.stride(1),
         target_layers=target.stride(0),
         target_stride=target.stride(1),
+        ring_indices_layers=call.ring_indices.stride(0),
+        ring_indices_stride=call.ring_indices.stride(1),
         start_stride=call.start.stride(0),
         count_stride=call.entries.stride(0),
         batch=N,
         first_slot=call.first_slot,
         slots=slots,
+        rings=len(call.d_cache),
         H=H,
         HV=HV,
         K=K,
@@ -89,7 +96,8 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
 
 def _on_cpu(call: Call) -> None:
     rows = call.source, call.destination, call.start, call.entries
-    reference.fold([call[:4]], *rows, first_slot=call.first_slot, half_reads=call.half_reads)
+    options: dict = {"first_slot": call.first_slot, "half_reads": call.half_reads}
+    reference.fold([call[:4]], *rows, **options, ring_indices=call.ring_indices[0])
 
 
 launcher = Launcher("fold_rings", gdn_decode_fold_kernel, Call, _plan, _on_cpu, ("state",))
@@ -111,7 +119,7 @@ class RingFolder:
             raise ValueError("`pools`: expected (state, d_cache, k_cache, g_cache) for each layer")
         self.pools = [(state, d, k, g) for state, d, k, g in pools]
         state = self.pools[0][0]
-        _check_pool(*self.pools[0], 0)
+        _check_pool(*self.pools[0], 0, are_apart=True)
         layouts = [[(t.shape, t.stride(), t.dtype, t.device) for t in pool] for pool in pools]
         if other := next((found for found in layouts if found != layouts[0]), None):
             raise UnsupportedError(f"`pools`: expected all layers as {layouts[0]}, got {other}")
@@ -135,6 +143,7 @@ class RingFolder:
         *,
         first_slot: int = 1,
         half_reads: bool = False,
+        ring_indices: Tensor | None = None,
     ) -> None:
         """Write each source's checkpoint, with `count` entries from `start`, to its destination.
 
@@ -145,10 +154,16 @@ class RingFolder:
                 may be another row's slot. A row is skipped if either is padding.
             start, count: [N]. A count below 0 skips the row, and 0 copies the checkpoint.
             half_reads: the sources whose `count` is above 0 are split.
+            ring_indices: [N], as in `deferred_step`. A row whose ring is missing is skipped.
         """
-        options: tuple = self._aligned, first_slot, half_reads
+        options: tuple = self._aligned, first_slot, half_reads, ring_indices is not None
+        rings = source
+        if ring_indices is not None:
+            layout.check_per_row("ring_indices", ring_indices, count.numel(), count.device)
+            rings = ring_indices.expand(len(self.pools), -1)
         if self._table is not None and not torch.compiler.is_compiling():
-            launcher(Call(*self.pools[0], self._table, source, destination, start, count, *options))
+            rows = source, destination, rings, start, count
+            launcher(Call(*self.pools[0], self._table, *rows, *options))
             return
         # A layer at a time, as an operator must name all that it writes.
         for name, slots in (("source", source), ("destination", destination)):
@@ -157,5 +172,5 @@ class RingFolder:
                 name, slots, sizes, self.pools[0][0].device, dense_from=2, dtypes=INTEGERS
             )
         for layer, pool in enumerate(self.pools):
-            slots_of_layer = source[layer, None], destination[layer, None]
-            launcher(Call(*pool, None, *slots_of_layer, start, count, *options))
+            of_layer = source[layer, None], destination[layer, None], rings[layer, None]
+            launcher(Call(*pool, None, *of_layer, start, count, *options))

@@ -62,7 +62,8 @@ def _fold_head(
     do_not_specialize=[
         *("g_ring_ptr", "source_ptr", "target_ptr", "start_ptr", "count_ptr", "g_ring_stride"),
         *("source_layers", "source_stride", "target_layers", "target_stride", "start_stride"),
-        *("count_stride", "batch", "first_slot", "slots"),
+        *("count_stride", "batch", "first_slot", "slots", "rings"),
+        *("ring_indices_ptr", "ring_indices_layers", "ring_indices_stride"),
     ]
 )
 def gdn_decode_fold_kernel(
@@ -73,6 +74,7 @@ def gdn_decode_fold_kernel(
     table_ptr: tl.tensor | None,
     source_ptr: tl.tensor,
     target_ptr: tl.tensor,
+    ring_indices_ptr: tl.tensor,
     start_ptr: tl.tensor,
     count_ptr: tl.tensor,
     state_stride: tl.int64,
@@ -83,11 +85,14 @@ def gdn_decode_fold_kernel(
     source_stride: tl.int64,
     target_layers: tl.int64,
     target_stride: tl.int64,
+    ring_indices_layers: tl.int64,
+    ring_indices_stride: tl.int64,
     start_stride: tl.int64,
     count_stride: tl.int64,
     batch: tl.int32,
     first_slot: tl.int64,
     slots: tl.int64,
+    rings: tl.int64,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
@@ -102,8 +107,8 @@ def gdn_decode_fold_kernel(
 ) -> None:
     """state[target] = G state[source] + sum_j w_j d_j k_j^T, over `count` entries from `start`
 
-    state [slots, HV, V, K]   d_ring [slots, HV, R, V]   k_ring [slots, H, R, K]
-    g_ring [slots, HV, R]     source, target [layers, N]  start, count [N]
+    state [slots, HV, V, K]   d_ring [rings, HV, R, V]   k_ring [rings, H, R, K]
+    g_ring [rings, HV, R]     source, target, ring_indices [layers, N]   start, count [N]
     table [layers, 4] has each layer's addresses. Without it there is one layer.
     """
     head, groups = tl.program_id(0) % HV, tl.cdiv(batch, GROUP)
@@ -121,17 +126,20 @@ def gdn_decode_fold_kernel(
         start = tl.load(start_ptr + row * start_stride)
         source = tl.load(source_ptr + layer * source_layers + row * source_stride).to(tl.int64)
         target = tl.load(target_ptr + layer * target_layers + row * target_stride).to(tl.int64)
+        ring_ptr = ring_indices_ptr + layer * ring_indices_layers + row * ring_indices_stride
+        ring = tl.load(ring_ptr).to(tl.int64)
         live = is_live(source, first_slot, slots) & is_live(target, first_slot, slots)
+        live &= is_live(ring, 0, rings)
         from_ptr, to_ptr = state_ptr + source * state_stride, state_ptr + target * state_stride
         if live & (count > 0):
-            rings = (
-                d_ring_ptr + source * d_ring_stride,
-                k_ring_ptr + source * k_ring_stride,
-                g_ring_ptr + source * g_ring_stride,
+            own = (
+                d_ring_ptr + ring * d_ring_stride,
+                k_ring_ptr + ring * k_ring_stride,
+                g_ring_ptr + ring * g_ring_stride,
             )
             circle = within(start, 0, R - 1), R
             _fold_head(
-                from_ptr, to_ptr, rings, count, circle,
+                from_ptr, to_ptr, own, count, circle,
                 K, V, HALF_READS, RING, PADDED_K, ROWS, PRECISION,
             )  # fmt: skip
         elif live & (count == 0) & (source != target):

@@ -39,6 +39,7 @@ class _Call(NamedTuple):
     g_cache: Tensor
     out: Tensor
     indices: Tensor
+    ring_indices: Tensor  # `indices`, unless `rings_are_apart`
     cu_seqlens: Tensor
     ring_start: Tensor
     ring_count: Tensor
@@ -58,6 +59,7 @@ class _Call(NamedTuple):
     first_slot: int
     half_reads: bool
     use_qk_l2norm_in_kernel: bool
+    rings_are_apart: bool
 
 
 def check_window(window: int, most_tokens: int) -> None:
@@ -90,11 +92,13 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
     HV, V, K = check_state("state", state, call.first_slot)
     shape = check_packed_row(call.mixed_qkv, call.a, call.b, call.A_log, call.dt_bias, state)
     rings = call.d_cache, call.k_cache, call.g_cache
-    R = check_rings(*rings, state, shape.H, MAX_RING_LENGTH + MAX_TOKENS, SCALED_RING_DTYPES)
+    limits = MAX_RING_LENGTH + MAX_TOKENS, SCALED_RING_DTYPES, call.rings_are_apart
+    R = check_rings(*rings, state, shape.H, *limits)
     check_window(window, R - window)
     T, N = len(call.mixed_qkv), layout.check_starts(call.cu_seqlens, device)
     layout.check_out(call.out, {"T": T, "HV": HV, "V": V}, device)
-    layout.check_per_row("indices", call.indices, N, device, may_be_longer=True)
+    for name in ("indices", "ring_indices"):
+        layout.check_per_row(name, getattr(call, name), N, device, may_be_longer=True)
     for name in ("ring_start", "ring_count"):
         sizes: dict[str, int | None] = {"slots": len(state)}
         layout.expect(
@@ -117,6 +121,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             g_ring_stride=call.g_cache.stride(0),
             out_stride=call.out.stride(0),
             indices_stride=call.indices.stride(0),
+            ring_indices_stride=call.ring_indices.stride(0),
             starts_stride=call.cu_seqlens.stride(0),
             ring_start_stride=call.ring_start.stride(0),
             ring_count_stride=call.ring_count.stride(0),
@@ -127,6 +132,7 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
             tokens=T,
             first_slot=call.first_slot,
             slots=len(state),
+            rings=len(call.d_cache),
             has_norm=int(call.has_norm),
             silu_gate=int(call.gate == "silu"),
             H=shape.H,
@@ -153,7 +159,7 @@ def _on_cpu(call: _Call) -> None:
     named = call._asdict()
     if not named.pop("has_norm"):
         named["z"] = None
-    del named["convolved"]
+    del named["convolved"], named["rings_are_apart"]
     reference.verify_tokens(**named)
 
 
@@ -191,6 +197,7 @@ def verify_tokens(
     conv_bias: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
     workspace: Tensor | None = None,
+    ring_indices: Tensor | None = None,
 ) -> Tensor:
     """Run each row's tokens from its slot's checkpoint and ring, and append them to the ring.
 
@@ -221,6 +228,7 @@ def verify_tokens(
         num_accepted_tokens: [>= N], needed with it: how many of the row's last step count. It
             is 1 for a history that `decode_step` or `prefill_step` left.
         workspace: as in `decode_step`, of [>= N, H].
+        ring_indices: [>= N], as in `deferred_step`. The starts and counts stay by slot.
 
     Returns:
         `out`.
@@ -232,9 +240,10 @@ def verify_tokens(
     given = pair is not None
     norm = pair or (mixed_qkv, mixed_qkv)  # stand-ins, so that one kernel serves both
     tensors = mixed_qkv, a, b, A_log, dt_bias, state, d_cache, k_cache, g_cache, out
-    rows = indices, cu_seqlens, ring_start, ring_count
+    rings = indices if ring_indices is None else ring_indices
+    rows = indices, rings, cu_seqlens, ring_start, ring_count
     options: tuple = float(scale), float(norm_eps), gate, given, window, first_slot, half_reads
-    options += (use_qk_l2norm_in_kernel,)
+    options += use_qk_l2norm_in_kernel, ring_indices is not None
     convolved = None
     if conv_state is not None:
         convolved = mixed_qkv.new_empty(mixed_qkv.shape)

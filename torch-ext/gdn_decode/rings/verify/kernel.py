@@ -52,6 +52,7 @@ def _solve(sums: tl.tensor, effects: tl.tensor) -> tl.tensor:
         *("b_stride", "g_ring_stride", "indices_stride", "starts_stride", "ring_start_stride"),
         *("ring_count_stride", "tokens", "first_slot", "slots", "has_norm", "silu_gate"),
         *("accepted_ptr", "arrivals_ptr", "accepted_stride"),
+        *("ring_indices_ptr", "ring_indices_stride", "rings"),
     ]
 )
 def gdn_decode_verify_kernel(
@@ -66,6 +67,7 @@ def gdn_decode_verify_kernel(
     g_ring_ptr: tl.tensor,
     out_ptr: tl.tensor,
     indices_ptr: tl.tensor,
+    ring_indices_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     ring_start_ptr: tl.tensor,
     ring_count_ptr: tl.tensor,
@@ -88,6 +90,7 @@ def gdn_decode_verify_kernel(
     g_ring_stride: tl.int64,
     out_stride: tl.int64,
     indices_stride: tl.int64,
+    ring_indices_stride: tl.int64,
     starts_stride: tl.int64,
     ring_start_stride: tl.int64,
     ring_count_stride: tl.int64,
@@ -98,6 +101,7 @@ def gdn_decode_verify_kernel(
     tokens: tl.int32,
     first_slot: tl.int64,
     slots: tl.int64,
+    rings: tl.int64,
     has_norm: tl.int32,
     silu_gate: tl.int32,
     H: tl.constexpr,
@@ -126,7 +130,7 @@ def gdn_decode_verify_kernel(
 
     qkv [tokens, 2*H*K + HV*V]   a, b [tokens, HV]   A_log, dt_bias [HV]   z, out [tokens, HV, V]
     state [slots, HV, V, K]      indices [N]   starts [N + 1]   ring_start, ring_count [slots]
-    d_ring [slots, HV, R, V]     k_ring [slots, H, R, K]        g_ring [slots, HV, R]
+    d_ring [rings, HV, R, V]     k_ring [rings, H, R, K]   g_ring [rings, HV, R]   ring_indices [N]
 
     With a conv, convolved = SiLU(conv(history, qkv)) takes the place of qkv (conv.py).
     convolved [tokens, D]    history [slots, D, length]    accepted [N]    arrivals [N, H]
@@ -144,18 +148,19 @@ def gdn_decode_verify_kernel(
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
     slot = tl.load(indices_ptr + row * indices_stride).to(tl.int64)
+    ring = tl.load(ring_indices_ptr + row * ring_indices_stride).to(tl.int64)
     first = within(tl.load(starts_ptr + row * starts_stride), 0, tokens)
     n = within(tl.load(starts_ptr + (row + 1) * starts_stride), first, tokens) - first
     first = first.to(tl.int64)
     live = is_live(slot, first_slot, slots)
     out_ptr += first * out_stride + head * V
-    if live & (n > 0) & (n <= MOST):
+    if live & is_live(ring, 0, rings) & (n > 0) & (n <= MOST):
         start = tl.load(ring_start_ptr + slot * ring_start_stride)
         count = tl.load(ring_count_ptr + slot * ring_count_stride)
         state_ptr += slot * state_stride + head * V * K
-        d_ring_ptr += slot * d_ring_stride + head * R * V
-        k_ring_ptr += slot * k_ring_stride + key_head * R * K
-        g_ring_ptr += slot * g_ring_stride + head * R
+        d_ring_ptr += ring * d_ring_stride + head * R * V
+        k_ring_ptr += ring * k_ring_stride + key_head * R * K
+        g_ring_ptr += ring * g_ring_stride + head * R
         qkv_ptr += first * qkv_stride
         if history_ptr is not None:
             convolved_ptr += first * convolved_stride

@@ -69,14 +69,17 @@ def verify_tokens(
     conv_bias: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
     workspace: Tensor | None = None,
+    ring_indices: Tensor | None = None,
 ) -> Tensor:
     (_, H, R, K), dtype = k_cache.shape, arithmetic(state)
     starts, rows = cu_seqlens.clamp(0, len(out)).tolist(), {}
+    own = (indices if ring_indices is None else ring_indices).tolist()
+    most = most_tokens(R - window, conv_state, conv_weight)
     for row, (slot, first, end) in enumerate(
         zip(indices.tolist(), starts, starts[1:], strict=False)
     ):
         live = first_slot <= slot < len(state)
-        if live and 0 < end - first <= most_tokens(R - window, conv_state, conv_weight):
+        if live and 0 <= own[row] < len(d_cache) and 0 < end - first <= most:
             rows[row] = slot, first, end
         else:
             out[first:end] = torch.nan if live else 0
@@ -87,10 +90,10 @@ def verify_tokens(
             mixed_qkv[first:end] = _convolve_row(mixed_qkv[first:end].to(dtype), *conv)
     tokens = prepare_token(mixed_qkv, a, b, A_log, dt_bias, scale, state, use_qk_l2norm_in_kernel)
     raw_keys = mixed_qkv[:, H * K : 2 * H * K].unflatten(1, (H, K)).to(dtype)
-    for slot, first, end in rows.values():
+    for row, (slot, first, end) in rows.items():
         start = min(max(int(ring_start[slot]), 0), R - 1)
         count = min(max(int(ring_count[slot]), 0), window)
-        rings, checkpoint = (d_cache[slot], k_cache[slot], g_cache[slot]), state[slot]
+        rings, checkpoint = [cache[own[row]] for cache in (d_cache, k_cache, g_cache)], state[slot]
         checkpoint = join_halves(checkpoint) if half_reads and count else checkpoint
         if count + end - first > window:
             checkpoint = with_entries(checkpoint.to(dtype), rings, start, count).to(state.dtype)
