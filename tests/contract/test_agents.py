@@ -126,9 +126,12 @@ def test_the_layers_of_a_step_read_a_shared_prefix_by_the_first_ones_groups(tmp_
     assert "reads shared prefixes once" in log()
 
     def two_agents(engine):
+        for _ in range(2):
+            engine.add(engine.prompt(4), 3)
+        engine.run()
         shared = engine.prompt(130)
         for tail in (1, 5):
-            engine.add(shared + engine.prompt(tail), 24, frequency_penalty=2)
+            engine.add(shared + engine.prompt(tail), 9, frequency_penalty=2)
             engine.run(3)
         engine.run()
 

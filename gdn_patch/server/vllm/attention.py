@@ -21,7 +21,7 @@ from ..graphs import in_capture
 from ..patching import Function
 from ..routing import Arguments, kind_of, runs_triton, why_invariance_forbids
 from ..states import STATES
-from . import attention_check, host, prefix_groups
+from . import attention_check, host, mixed_attention, prefix_groups
 from .facts import Engine, Start
 
 _schedules = kernels.attention.schedules
@@ -130,6 +130,14 @@ def _take(name: str, stock: Function, call: Arguments) -> bool:
                 stock(**call)
             if not is_ours or wins.shares(*step):
                 _run(call)
+    if (
+        not is_ours
+        and step[1] > _schedules.FEW_QUERIES
+        and (parts := mixed_attention.parts_of(call))
+    ):
+        call, prompts = parts
+        if is_ours := wins.takes(*(step := (len(call["seqused_k"]), call["max_seqlen_q"]))):
+            stock(**prompts)
     if is_ours:
         _run(call, **prefix_groups.arguments_for(call) if wins.shares(*step) else {})
     return is_ours
