@@ -42,7 +42,7 @@ def family_of(
     if not (many.passed and few.passed):
         raise DroppedError(WRONG)
     if operation.invariant_from != 1:
-        return operation.invariant_from and schedule.family, None
+        return variant.family(schedule), None
     if (digest := _digest(many)) != _digest(few):
         raise DroppedError("broke batch invariance")
-    return schedule.family, digest
+    return variant.family(schedule), digest

@@ -26,6 +26,7 @@ TRITON = {"attention_backend": "TRITON_ATTN"}
 FP8 = {"kv_cache_dtype": "fp8", "max_model_len": 1024}  # its blocks are twice as long
 FP8 |= {"attention_config": {"flash_attn_version": 3}}  # 0.36 would take 4, a separate package
 OPTIONS = {"flash": unasked(), "triton": TRITON, "drafts": mtp(), "fp8": FP8}
+CUT_ALL = "mixed_attention.LEAST_KEYS = 0"
 HOSTS_KERNELS = r"FlashAttnFwd|flash_fwd|unified_attention"
 
 
@@ -53,7 +54,11 @@ def reports(tmp_path_factory):
     )
     sharing = table_that_gives_us(folder / "sharing.json", prefixes.schedules.VARIANTS, 256)
     for name in ("flash", "drafts"):
-        jobs[f"shared {name}"] = jobs[name]._replace(variables=sharing)
+        jobs[f"shared {name}"] = jobs[name]._replace(variables=sharing, setup=CUT_ALL)
+    misplaced = "faults.prompts_without_their_context().start()"
+    jobs["miscut"] = jobs["shared flash"]._replace(
+        setup=f"{CUT_ALL}; {misplaced}", scenarios=["agents"]
+    )
     stale = {"setup": "faults.groups_of_an_earlier_step().start()", "scenarios": ["agents"]}
     jobs["stale"] = jobs["shared flash"]._replace(**stale, options={"enforce_eager": True})
     jobs["spoilt"] = jobs["flash"]._replace(setup="attention._window = lambda _: 16")
@@ -102,6 +107,7 @@ def test_it_reads_shared_prefixes_once_in_the_graphs_that_the_table_gives_it(rep
     assert "reads shared prefixes once" in report["log"] and not report["attention_compiled"]
 
 
-def test_that_comparison_notices_the_groups_of_an_earlier_step(reports):
-    stale, stock = (reports.errors(name, "agents") for name in ("stale", "stock flash"))
-    assert not as_close_as(stale, stock)
+@pytest.mark.parametrize("fault", ["stale", "miscut"])
+def test_that_comparison_notices_an_earlier_steps_groups_and_a_wrong_cut(reports, fault):
+    spoilt, stock = (reports.errors(name, "agents") for name in (fault, "stock flash"))
+    assert not as_close_as(spoilt, stock)

@@ -19,7 +19,7 @@ from gdn_patch.hosts.vllm import names
 from gdn_patch.measure.attention.layer import Inputs, Layer
 from gdn_patch.server import patching
 from gdn_patch.server.states import STATES
-from gdn_patch.server.vllm import attention
+from gdn_patch.server.vllm import attention, mixed_attention
 from support import stubs
 from support.numerics import DEVICE, FP16, assert_close
 from support.plain_layer import as_patched
@@ -204,3 +204,24 @@ def test_it_notes_the_graphs_in_which_the_host_took_no_call(monkeypatch):
     assert seam.takes(1) and seam.takes(2) and not seam.takes(2, softcap=30) and seam.takes(2)
     assert not seam.takes(3, softcap=30)
     assert attention.in_graphs == {1: True, 2: False, 3: False}
+
+
+def test_a_long_steps_decoding_rows_and_prompts_are_attended_apart(gdn_layer, monkeypatch):
+    def flash(q, k, v, block_table, seqused_k, cu_seqlens_q, out, **_):
+        tables = block_table, seqused_k, cu_seqlens_q
+        found = gdn_decode.reference.paged_attention(q, k, v, *tables, max_query_len=99)
+        out[cu_seqlens_q[0] :] = found[cu_seqlens_q[0] :]
+
+    tune(ONE, **{FLASH_3: 2}), tune(PROMPTS, **{FLASH_3: 0})
+    x = Inputs(LAYER, DEVICE).batch([1, 1, 20], [40, 9, 30])
+    exact = gdn_decode.reference.paged_attention(**x | {"out": x["out"].double()})
+    leading = mock.Mock(return_value=mixed_attention.Leading(2, 2, 1))
+    monkeypatch.setattr(mixed_attention, "leading_rows", leading)
+    seam = Seam(names.FLASH)
+    seam.stock.side_effect = flash
+    for _ in range(2):  # the first call also warms ours up
+        x["out"].fill_(torch.nan)
+        seam.function(**as_vllm_calls(x), fa_version=3, scheduler_metadata="for all three")
+    assert_close(x["out"], exact, 1, 3e-4)
+    given = seam.stock.call_args.kwargs
+    assert given["seqused_k"].tolist() == [30] and given["scheduler_metadata"] is None

@@ -25,13 +25,22 @@ from gdn_patch.server.core import deferring, prompts
 from gdn_patch.server.core.layer_core import LayerCore
 from gdn_patch.server.core.rings import Rings
 from gdn_patch.server.states import STATES
-from gdn_patch.server.vllm import attention, calibration, drafts, host, layer, steps
+from gdn_patch.server.vllm import (
+    attention,
+    calibration,
+    drafts,
+    host,
+    layer,
+    mixed_attention,
+    steps,
+)
 from gdn_patch.server.vllm.engine import graph_sizes, step_reuse
 from gdn_patch.settings import disabled
 from support import cache_audit, faults, head_scenarios, planted, unseen
 from support.driving import leave_room, runner_of
 
-FOR_SET_UPS = attention, deferring, expert_layer, faults, graph_sizes, leave_room, unseen
+FOR_SET_UPS = attention, deferring, expert_layer, faults, graph_sizes, unseen
+FOR_AGENTS = leave_room, mixed_attention
 FOR_CALIBRATIONS = calibration, planted, supervisor
 
 

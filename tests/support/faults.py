@@ -6,7 +6,7 @@ import gdn_decode
 from gdn_patch.server.core.fold_planner import FoldPlanner
 from gdn_patch.server.core.ring_store import RingStore
 from gdn_patch.server.core.rings import Rings
-from gdn_patch.server.vllm import drafts, prefix_groups
+from gdn_patch.server.vllm import drafts, mixed_attention, prefix_groups
 
 
 def snapshots_without_a_fold():
@@ -60,8 +60,19 @@ def groups_of_an_earlier_step():
     arguments_for, found = prefix_groups.arguments_for, {}
 
     def stale(call):
-        if (shape := call["q"].shape) in found:
+        if (shape := (call["q"].shape, call["block_table"].shape)) in found:
             return found[shape] | {"same_batch": True}
         return found.setdefault(shape, arguments_for(call))
 
     return mock.patch.object(prefix_groups, "arguments_for", stale)
+
+
+def prompts_without_their_context():
+    """Only in a step whose attention is cut in two."""
+    cut = mixed_attention.cut
+
+    def spoilt(*given):
+        decodes, prompts = cut(*given)
+        return decodes, prompts | {"seqused_k": prompts["cu_seqlens_q"].diff()}
+
+    return mock.patch.object(mixed_attention, "cut", spoilt)

@@ -12,12 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gdn_decode import tuning
+from gdn_decode.attention.prefixes.schedules import ONE as PREFIXES
+from gdn_decode.attention.schedules import Schedule as Attending
 from gdn_decode.delta_rule.schedule import Key, Schedule
 from gdn_decode.packed.schedules import PLAIN
 from gdn_decode.schedule import H100, Gpu
 from gdn_decode.tuning import VARIANTS, Comparison, Entry, always
 from gdn_patch.errors import PatchError
 from gdn_patch.measure import bench, machine
+from gdn_patch.measure.attention.layer import Layer as AttentionLayer
 from gdn_patch.measure.delta_rule.layer import Layer
 from gdn_patch.tune import store
 from support import example_op, records
@@ -241,3 +244,11 @@ def test_a_file_of_weights_is_neither_read_nor_set_aside(path):
     with pytest.raises(OSError, match="no tuning table"):
         store.save({})
     path.unlink()
+
+
+def test_shared_prefixes_may_mix_schedules_that_round_differently():
+    ladder = tuning.Ranges(
+        [(8, Attending(64, 32, 4, 5, 132)), (math.inf, Attending(128, 32, 8, 5, 132))]
+    )
+    key = PREFIXES.key(AttentionLayer().shape, Gpu("cuda", 90, 32, "any"))
+    assert tuning.decode(tuning.encode({key: tuning.Entry(ladder, {})}))[key].ladder == ladder

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -94,6 +94,10 @@ class Variant(ABC, Generic[ShapeT, ScheduleT]):
         """Without the options that this GPU lacks."""
         lacks_it = getattr(schedule, "dependent_launch", False) and not gpu.overlaps_launches
         return schedule._replace(dependent_launch=False) if lacks_it else schedule
+
+    def family(self, schedule: Any) -> Hashable:
+        """A table may mix only the schedules of one, as others round differently."""
+        return schedule.family
 
     def fault_in(self, schedule: ScheduleT) -> str | None:
         """Why a table must not give it this schedule."""

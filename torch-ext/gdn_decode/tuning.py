@@ -141,8 +141,9 @@ def decode(content: bytes) -> Table:
         table.update(_read_entry(entry) for entry in entries if entry["kernel"] in VARIANTS)
         stored["entries"] = [entry for entry in entries if entry["kernel"] not in VARIANTS]
         for key in table:
-            group = (table[key._replace(kernel=v.name)] for v in VARIANTS[key.kernel].group)
-            families = {schedule.family for entry in group for schedule in entry.ladder.values}
+            variant = VARIANTS[key.kernel]
+            group = (table[key._replace(kernel=other.name)] for other in variant.group)
+            families = {variant.family(s) for entry in group for s in entry.ladder.values}
             _require(len(families) == 1, f"{key.kernel} would round differently by batch size")
     except KeyError as error:
         raise ValueError(f"{error} is missing") from error

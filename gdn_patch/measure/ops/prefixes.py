@@ -117,7 +117,7 @@ class Prefixes(AttentionOperation):
         ]
 
     def tuned_batches(self, variant: Variant, layer: Layer, room: int) -> list[int]:
-        most = 4 * room // layer.bytes_for([8192])
+        most = 4 * room // layer.bytes_for([1024])
         return [batch for batch in (2, 4, 8, 16, 32, 64, 128, 256) if batch <= max(most, 2)]
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:

@@ -41,6 +41,8 @@ from .views import (
 
 Plan = TypeVar("Plan")
 
+_MOST_CONVOLVED = 32  # tokens of a speculative step. For more, a conv of its own measured faster.
+
 
 @dataclass
 class _FusedPlan:
@@ -114,7 +116,7 @@ class LayerCore:
     ) -> None:
         norm = self.layer.norm(x) if not prompts and self._norm_is_ours() else Norm()
         drafted = x.at(drafts.tokens) if prompts else x
-        if attempt(FUSED_STEP, self._convolves_too, drafts):
+        if attempt(FUSED_STEP, self._convolves_too, drafts, x):
             self._verify(rings, drafts, x, norm, self.draft_workspace)
         else:
             convolved = drafted._replace(qkv=self.layer.convolve_drafts(drafted.qkv))
@@ -207,21 +209,20 @@ class LayerCore:
         )
 
     def _plan_draft_conv(self, x: Activations) -> Tensor | None:
-        """Only behind our projections, where the host's conv would break the chain of launches."""
         rings, facts = self.rings, self.layer.facts
-        if not (rings and rings.window and self._trusts_our_projection() and facts.has_silu):
+        if not (rings and rings.window and facts.has_silu) or STATES.unreviewed:
             return None
         zeros = x.out.new_zeros(2, dtype=torch.int32)
-        workspace = zeros.new_zeros(kernels.linear.schedules.MOST_TOKENS, facts.shape.H)
+        workspace = zeros.new_zeros(_MOST_CONVOLVED, facts.shape.H)
         padding = Drafts(zeros[:1] + PADDING, zeros, accepted=zeros[:1])
         self._verify(rings, padding, x.at(slice(1)), self.layer.norm(x.at(slice(1))), workspace)
         return workspace
 
-    def _convolves_too(self, drafts: Drafts) -> bool:
-        workspace = self.draft_workspace
-        if not self.follows_our_projection or workspace is None or drafts.accepted is None:
+    def _convolves_too(self, drafts: Drafts, x: Activations) -> bool:
+        if self.draft_workspace is None or drafts.accepted is None:
             return False
-        return len(drafts.slots) <= len(workspace) and self.layer.may_bypass(FUSED_STEP)
+        is_small = max(len(drafts.slots), len(x.qkv)) <= _MOST_CONVOLVED
+        return is_small and self.layer.may_bypass(FUSED_STEP)
 
     def try_rings(self, rings: Rings, x: Activations) -> None:
         """Launches all that they need on a row of padding, and raises what that raises."""

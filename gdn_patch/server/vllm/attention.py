@@ -25,6 +25,7 @@ from . import attention_check, host, mixed_attention, prefix_groups
 from .facts import Engine, Start
 
 _schedules = kernels.attention.schedules
+_FEW = _schedules.FEW_QUERIES
 
 sites: dict[Site, Wins] = {}  # those that were called
 in_graphs: dict[int, bool] = {}  # by requests: whether ours took every call that was captured
@@ -130,14 +131,10 @@ def _take(name: str, stock: Function, call: Arguments) -> bool:
                 stock(**call)
             if not is_ours or wins.shares(*step):
                 _run(call)
-    if (
-        not is_ours
-        and step[1] > _schedules.FEW_QUERIES
-        and (parts := mixed_attention.parts_of(call))
-    ):
-        call, prompts = parts
-        if is_ours := wins.takes(*(step := (len(call["seqused_k"]), call["max_seqlen_q"]))):
-            stock(**prompts)
+    leading = None if is_ours or step[1] <= _FEW else mixed_attention.leading_rows(call)
+    if leading and (is_ours := wins.takes(*(step := (leading.rows, leading.queries)))):
+        call, prompts = mixed_attention.cut(call, leading)
+        stock(**prompts)
     if is_ours:
         _run(call, **prefix_groups.arguments_for(call) if wins.shares(*step) else {})
     return is_ours

@@ -14,7 +14,7 @@ _TABLES = "block_table", "seqused_k", "cu_seqlens_q"
 
 
 class _Found(NamedTuple):
-    tables: list[Tensor]  # held, so that no others can take their ids
+    tables: list[Tensor]  # held, so that no others can take their addresses
     workspace: Tensor
     caches: set[int]  # of the layers that have used them
 
@@ -24,7 +24,8 @@ def arguments_for(call: Arguments) -> dict[str, Any]:
     q, k, queries = call["q"], call["k"], call["max_seqlen_q"]
     every = vars(host.module("layer").get_forward_context()).setdefault(_FOUND, {})
     tables = [call[name] for name in _TABLES]
-    batch = *map(id, tables), q.shape, k.shape[1:], k.dtype, queries, in_capture(q)
+    places = ((table.data_ptr(), table.shape, table.stride()) for table in tables)
+    batch = *places, q.shape, k.shape[1:], k.dtype, queries, in_capture(q)
     if not (same_batch := batch in every and k.data_ptr() not in every[batch].caches):
         workspace = kernels.attention.new_workspace(
             q, k, max_query_len=queries, share_prefixes=True

@@ -28,6 +28,9 @@ class PrefixVariant(Variant[Shape, Schedule]):
     def key(self, shape: Shape, gpu: Gpu) -> Key:
         return key_of(self.name, shape, gpu.name)
 
+    def family(self, schedule: Schedule) -> None:
+        """A row's bits depend on its batch anyway."""
+
     def fault_in(self, schedule: Schedule) -> str | None:
         fault = super().fault_in(schedule)
         if not fault and schedule.rows * schedule.programs > MOST_CELLS:
