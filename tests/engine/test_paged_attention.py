@@ -26,7 +26,7 @@ TRITON = {"attention_backend": "TRITON_ATTN"}
 FP8 = {"kv_cache_dtype": "fp8", "max_model_len": 1024}  # its blocks are twice as long
 FP8 |= {"attention_config": {"flash_attn_version": 3}}  # 0.36 would take 4, a separate package
 OPTIONS = {"flash": unasked(), "triton": TRITON, "drafts": mtp(), "fp8": FP8}
-CUT_ALL = "mixed_attention.LEAST_KEYS = 0"
+CUT_ALL = "mixed_attention.LEAST_KEYS = mixed_attention.LEAST_QUERIES = 17"
 HOSTS_KERNELS = r"FlashAttnFwd|flash_fwd|unified_attention"
 
 

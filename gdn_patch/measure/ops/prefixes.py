@@ -61,8 +61,8 @@ def _workload(
 
 
 def _with_the_price_of_looking(microseconds: float) -> float:
-    """Under 2% of a step, in which each attention layer stands beside three others."""
-    return 1.04 * microseconds + 3
+    """Attention at these lengths is a fifth of a step, so this is about 2% of one."""
+    return 1.08 * microseconds + 3
 
 
 def _benchmark(queries: int, shared: int, own: int, *batches: int) -> Benchmark:

@@ -25,7 +25,6 @@ from . import attention_check, host, mixed_attention, prefix_groups
 from .facts import Engine, Start
 
 _schedules = kernels.attention.schedules
-_FEW = _schedules.FEW_QUERIES
 
 sites: dict[Site, Wins] = {}  # those that were called
 in_graphs: dict[int, bool] = {}  # by requests: whether ours took every call that was captured
@@ -131,7 +130,7 @@ def _take(name: str, stock: Function, call: Arguments) -> bool:
                 stock(**call)
             if not is_ours or wins.shares(*step):
                 _run(call)
-    leading = None if is_ours or step[1] <= _FEW else mixed_attention.leading_rows(call)
+    leading = None if is_ours else mixed_attention.leading_rows(call)
     if leading and (is_ours := wins.takes(*(step := (leading.rows, leading.queries)))):
         call, prompts = mixed_attention.cut(call, leading)
         stock(**prompts)

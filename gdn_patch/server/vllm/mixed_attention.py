@@ -12,7 +12,9 @@ from ..routing import Arguments
 from ..states import STATES
 from . import host, steps
 
-LEAST_KEYS = 8192  # of the longest request. With fewer, the second call's Python could cost more.
+# Outside these, the second call cost more than it gained: docs/performance.md.
+LEAST_KEYS, LEAST_QUERIES = 8192, 256  # of the longest request, and of the longest prompt
+_ROWS = range(2, 33)
 _BY_ROW = "block_table", "seqused_k", "q_descale", "k_descale", "v_descale"
 
 
@@ -27,8 +29,8 @@ class Leading(NamedTuple):
 def leading_rows(call: Arguments) -> Leading | None:
     """As the GDN layers are told them. Only the lean step's version check covers that."""
     is_covered = STATES.has_gdn_layers and STATES.has(LEAN_STEP) and not STATES.unreviewed
-    is_long = call.get("fa_version") == 3 and call["max_seqlen_k"] >= LEAST_KEYS
-    if not (is_covered and is_long) or in_capture(call["q"]):
+    is_long = call["max_seqlen_q"] >= LEAST_QUERIES and call.get("max_seqlen_k", 0) >= LEAST_KEYS
+    if not (is_covered and is_long and call.get("fa_version") == 3) or in_capture(call["q"]):
         return None
     home = host.module("layer")
     every = home.get_forward_context().attn_metadata.values()
@@ -36,9 +38,9 @@ def leading_rows(call: Arguments) -> Leading | None:
     if not metadata or metadata.num_actual_tokens != len(call["q"]):  # a drafter's may differ
         return None
     decodes, prompts, drafts = steps.view_of(metadata)
-    if prompts and decodes and not drafts:
+    if prompts and decodes and not drafts and decodes.rows in _ROWS:
         return Leading(decodes.rows, decodes.rows, 1)
-    if prompts and drafts and isinstance(drafts.tokens, slice):
+    if prompts and drafts and isinstance(drafts.tokens, slice) and len(drafts.slots) in _ROWS:
         rows, tokens = len(drafts.slots), drafts.tokens.stop
         return Leading(rows, tokens, math.ceil(tokens / rows))
     return None
