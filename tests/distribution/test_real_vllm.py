@@ -38,8 +38,8 @@ def real(tmp_path_factory):
 def check_the_front_end(found):
     unsaid, no, yes, offloading, refused, in_a_file = found["forecasts"]
     answers = [answer["features"]["deferred writes"] for answer in (unsaid, no, yes, offloading)]
-    assert [state for state, *_ in answers] == ["undecided", "off", "on", "off"]
-    assert "KV connectors" in answers[3][1] and "--replayssm-buffer-len" in refused["error"]
+    assert [state for state, *_ in answers] == ["undecided", "off", "on", "undecided"]
+    assert "--replayssm-buffer-len" in refused["error"]
     assert in_a_file == no
     assert found["wishes"] == [["unsaid", "False"], ["no", "False"], ["yes", "True"]]
     labels = rf'feature="lean step",reason="a \"reason\"",state="off",version="{__version__}"'

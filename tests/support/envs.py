@@ -31,6 +31,7 @@ child.start()
 child.join()
 sys.exit(child.exitcode)
 """
+READ_BY_EARLIER_RELEASES = ["vllm/model_executor/layers/mamba/ops/ssu_dispatch.py"]
 PLUGIN_LOADERS = {
     "vllm": ["vllm/envs.py", "vllm/plugins/__init__.py"],
     "sglang": [
@@ -136,6 +137,7 @@ class Env:
         self.fla, self.layer = self.site / paths["fla"], self.site / paths["layer"]
         self.conv = "conv" in paths and self.site / paths["conv"]
         names = [*paths.values(), *(paths["fla"].with_name(n) for n in ("__init__.py", "op.py"))]
+        names += READ_BY_EARLIER_RELEASES
         names += [*PLUGIN_LOADERS[package], f"{package}-{version}.dist-info/METADATA"]
         for name in (name for name in names if (release / name).exists()):  # too old, perhaps
             (self.site / name).parent.mkdir(parents=True, exist_ok=True)

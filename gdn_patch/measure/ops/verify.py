@@ -232,8 +232,8 @@ class Verify(DeltaRuleOperation):
         if variant is not self.variants_for(layer)[-1]:
             return {}
         x, table = self.arguments(variant, layer, 2, "cpu"), torch.zeros(2, 4, dtype=torch.int64)
-        slots, options = x["indices"].expand(2, 2), (True, 1, variant is HALF_READS)
-        call: tuple = (*(x[name] for name in POOLS), table, slots, slots, *slots, *options)
+        slots, options = x["indices"].expand(2, 2), (True, 1, variant is HALF_READS, False)
+        call: tuple = (*(x[name] for name in POOLS), table, *[slots] * 3, *slots, *options)
         return {fold.launcher: partial(fold.launcher, fold.Call(*call))}
 
     def bytes_moved(self, variant: Variant, layer: Layer, batch: int) -> int:

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from ...schedule import Gpu, Variant
 from ...tuning import Ranges, always
 from ..schedules import FEW_QUERIES, AttentionVariant, Key, Schedule, Shape, key_of
-from .scratch import MOST_PROGRAMS
 
-MOST_ROWS, MOST_CELLS = 128, 20480  # scratch is sized for these; the second is rows times programs
+MOST_ROWS, MOST_PROGRAMS = 128, 320  # scratch is sized for these,
+MOST_CELLS = 20480  # and for so many rows in all programs
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class PrefixVariant(Variant[Shape, Schedule]):
     schedule_type = Schedule
     choices: ClassVar[Mapping[str, Container[object]]] = {
         **AttentionVariant.choices,
-        "programs": range(1, MOST_PROGRAMS.value + 1),
+        "programs": range(1, MOST_PROGRAMS + 1),
     }
 
     most_queries: int
@@ -39,7 +39,7 @@ class PrefixVariant(Variant[Shape, Schedule]):
 
 
 def one_wave(gpu: Gpu, rows: int) -> int:
-    return min(gpu.processors, MOST_PROGRAMS.value, MOST_CELLS // rows)
+    return min(gpu.processors, MOST_PROGRAMS, MOST_CELLS // rows)
 
 
 def track_of(schedule: Schedule) -> dict[str, Any]:

@@ -14,11 +14,11 @@ import triton.language as tl
 
 from ..schedules import FEW_QUERIES
 from ..work import NOTES, as_integers
+from .schedules import MOST_PROGRAMS
 
 MOST_REQUESTS = tl.constexpr(256)
 MOST_QUERIES = tl.constexpr(FEW_QUERIES)  # of a request in a group
 MOST_TOKENS = tl.constexpr(MOST_REQUESTS.value * FEW_QUERIES)
-MOST_PROGRAMS = tl.constexpr(320)
 LOW_ROWS = tl.constexpr(16)  # a segment with no more pairs takes smaller products
 
 # Words. STAMP stands for the sizes that the plan was made for. An ordinary call overwrites it.
@@ -50,7 +50,7 @@ FIRST_SEGMENT = tl.constexpr(DEPTH.value + MOST_REQUESTS.value)  # by program
     PLACE,  # among the group's tokens
     CELLS,
 ) = (
-    tl.constexpr(FIRST_SEGMENT.value + MOST_PROGRAMS.value + table * MOST_TOKENS.value)
+    tl.constexpr(FIRST_SEGMENT.value + MOST_PROGRAMS + table * MOST_TOKENS.value)
     for table in range(7)
 )
 
