@@ -15,6 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..bounds import within
 from ..schedule import padded
 
 CHUNK = tl.constexpr(64)
@@ -57,9 +58,8 @@ def span_of(sequence: tl.tensor, tables: tl.tuple) -> tl.tuple:
     start = tl.load(starts_ptr + sequence * starts_stride)
     end = tl.load(starts_ptr + (sequence + 1) * starts_stride)
     offset = tl.load(offsets_ptr + sequence * offsets_stride)
-    # Not `within`: with that call's line numbers, Triton 3.6's ptxas serialises solve's products.
-    start = tl.minimum(tl.maximum(start, 0), tokens).to(tl.int32)
-    end = tl.minimum(tl.maximum(end, start), tokens).to(tl.int32)
+    start = within(start, 0, tokens)
+    end = within(end, start, tokens)
     offset = tl.where(
         (has_checkpoints != 0) & (offset > 0) & (offset <= end - start), offset, 0
     ).to(tl.int32)

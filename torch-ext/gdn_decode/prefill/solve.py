@@ -68,6 +68,7 @@ def gdn_decode_prefill_solve_kernel(
     tables += has_checkpoints, tokens
     _, _, first, rows = find_chunk(tl.program_id(0) // HV, sequences, tables)
     if rows > 0:
+        tl.debug_barrier()  # or ptxas may fear divergence, and serialise the products
         token = tl.arange(0, CHUNK)
         real, i, j = token < rows, token[:, None], token[None, :]
         workspace_ptr += first.to(tl.int64) * SCRATCH[7]
