@@ -15,7 +15,7 @@ from gdn_decode.schedule import INTERPRETER
 from gdn_patch.hosts.vllm.names import attention_rival
 from gdn_patch.qualify import scenarios
 from gdn_patch.server.core import deferring
-from gdn_patch.server.vllm import layer, pages
+from gdn_patch.server.vllm import attention, layer, mixed_attention, pages
 from support import faults, quick_kernels, tiny
 from support.drafters import drafting_by
 from support.driving import leave_room, mtp
@@ -47,6 +47,22 @@ def test_rings_beside_the_cache_serve_hits_within_a_block(drafts, log):
     assert error_in(engine, scenarios.agents) < RIGHT
     with faults.no_fold_after_a_step(drafts):
         assert error_in(engine, scenarios.hits_within_a_block) > SPOILT
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_step_is_cut_where_its_decoding_rows_end(drafts):
+    def take(name, stock, call, take=attention._take):
+        if leading := mixed_attention.leading_rows(call | {"fa_version": 3}):
+            cuts.append((leading, call["cu_seqlens_q"].diff().tolist()))
+        return take(name, stock, call)
+
+    engine, cuts, tokens = Engine(**mtp(drafts) if drafts else {}), [], 1 + drafts
+    mixed_attention.LEAST_KEYS = mixed_attention.LEAST_QUERIES = 17
+    with mock.patch.object(attention, "_take", take):
+        for length in (3, 20, 20):
+            engine.add(engine.prompt(length), 12)
+            engine.run(1)
+    assert cuts and all(cut == ((2, 2 * tokens, tokens), [tokens, tokens, 20]) for cut in cuts)
 
 
 @pytest.mark.parametrize(

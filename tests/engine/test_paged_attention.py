@@ -55,7 +55,7 @@ def reports(tmp_path_factory):
     sharing = table_that_gives_us(folder / "sharing.json", prefixes.schedules.VARIANTS, 256)
     for name in ("flash", "drafts"):
         jobs[f"shared {name}"] = jobs[name]._replace(variables=sharing, setup=CUT_ALL)
-    misplaced = "faults.prompts_without_their_context().start()"
+    misplaced = "faults.decodes_without_their_context().start()"
     jobs["miscut"] = jobs["shared flash"]._replace(
         setup=f"{CUT_ALL}; {misplaced}", scenarios=["agents"]
     )

@@ -67,12 +67,12 @@ def groups_of_an_earlier_step():
     return mock.patch.object(prefix_groups, "arguments_for", stale)
 
 
-def prompts_without_their_context():
+def decodes_without_their_context():
     """Only in a step whose attention is cut in two."""
     cut = mixed_attention.cut
 
     def spoilt(*given):
         decodes, prompts = cut(*given)
-        return decodes, prompts | {"seqused_k": prompts["cu_seqlens_q"].diff()}
+        return decodes | {"seqused_k": decodes["cu_seqlens_q"].diff()}, prompts
 
     return mock.patch.object(mixed_attention, "cut", spoilt)

@@ -45,7 +45,7 @@ def one_wave(gpu: Gpu, rows: int) -> int:
 def track_of(schedule: Schedule) -> dict[str, Any]:
     """A step's keys, and the relative times of a start-up, a low tile's step and a tall one's."""
     step = max(schedule.keys, 8 * schedule.warps, 32)  # a low tile's warps divide its keys
-    start_up, tall = (64, 10) if schedule.rows == MOST_ROWS else (128, 8)  # the first is in keys
+    start_up, tall = (64, 12) if schedule.rows == MOST_ROWS else (128, 8)  # the first is in keys
     return dict(STEP=step, COSTS=(8 * start_up // step, 8, tall))
 
 
