@@ -18,7 +18,7 @@ from gdn_patch.server.core import deferring
 from gdn_patch.server.vllm import attention, layer, mixed_attention, pages
 from support import faults, quick_kernels, tiny
 from support.drafters import drafting_by
-from support.driving import leave_room, mtp
+from support.driving import leave_room, mtp, runner_of
 from support.tiny import RIGHT, SPOILT, Engine
 
 FINE = {"prefix_match_unit": 16, "enable_mamba_shared_prefix_checkpoint": True}
@@ -47,6 +47,31 @@ def test_rings_beside_the_cache_serve_hits_within_a_block(drafts, log):
     assert error_in(engine, scenarios.agents) < RIGHT
     with faults.no_fold_after_a_step(drafts):
         assert error_in(engine, scenarios.hits_within_a_block) > SPOILT
+
+
+def test_only_requests_that_hold_blocks_take_rings():
+    leave_room(300)
+    engine = Engine(**mtp())
+    runner, store = runner_of(engine), layer.rings_of(engine.layers[0]).store
+    store.reset(2)
+    with mock.patch.object(runner.block_tables, "redirect_writes_to_null_block", True):
+        for name in "abc":
+            runner.model_state.add_request(0, mock.Mock(req_id=name, num_computed_tokens=0))
+
+    def note_the_free_rings(*given, resume=engine.scheduler._update_request_as_session):
+        resumes = resume(*given)
+        runner.finish_requests(
+            mock.Mock(
+                finished_req_ids=set(), preempted_req_ids=engine.scheduler.reset_preempted_req_ids
+            )
+        )
+        free.append(len(store._free))
+        return resumes
+
+    free = []
+    with mock.patch.object(engine.scheduler, "_update_request_as_session", note_the_free_rings):
+        engine.take_turns([(5, 6), (2, 3)], tokens=4)
+    assert free == [1, 2] and engine.worst_error() < RIGHT
 
 
 @pytest.mark.parametrize("drafts", [0, 3])

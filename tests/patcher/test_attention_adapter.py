@@ -14,12 +14,15 @@ import torch
 
 import gdn_decode
 from gdn_decode import tuning
+from gdn_decode.attention import prefixes
 from gdn_decode.attention.schedules import DRAFTS, ONE, PROMPTS, VARIANTS
 from gdn_patch.hosts.vllm import names
 from gdn_patch.measure.attention.layer import Inputs, Layer
 from gdn_patch.server import patching
+from gdn_patch.server.checks import CHECKS
+from gdn_patch.server.core.attention import Wins
 from gdn_patch.server.states import STATES
-from gdn_patch.server.vllm import attention, mixed_attention
+from gdn_patch.server.vllm import attention, attention_check, mixed_attention
 from support import stubs
 from support.numerics import DEVICE, FP16, assert_close
 from support.plain_layer import as_patched
@@ -225,3 +228,19 @@ def test_a_long_steps_decoding_rows_and_prompts_are_attended_apart(gdn_layer, mo
     assert_close(x["out"], exact, 1, 3e-4)
     given = seam.stock.call_args.kwargs
     assert given["seqused_k"].tolist() == [30] and given["scheduler_metadata"] is None
+
+
+def test_the_comparison_on_unreviewed_code_has_shared_prefixes(monkeypatch):
+    def stock(q, k, v, block_table, seqused_k, cu_seqlens_q, out, **_):
+        tables = block_table, seqused_k, cu_seqlens_q
+        gdn_decode.reference.paged_attention(q, k, v, *tables, max_query_len=1, out=out)
+
+    def ours(call, share_prefixes):
+        shared.append(share_prefixes and bool((call["block_table"][:, :8] == 1).all()))
+        attention._run(call, share_prefixes=share_prefixes)
+
+    monkeypatch.setattr(CHECKS, "sizes", [1, 3])
+    call, shared = as_vllm_calls(Inputs(LAYER, DEVICE).batch([1], [20])), []
+    wins = Wins({ONE: tuning.always(True)}, {prefixes.schedules.ONE: tuning.always(True)})
+    attention_check.compare(stock, ours, call, wins)
+    assert shared == [False, True]

@@ -42,7 +42,7 @@ BROKEN = "gdn_decode.launch.Launcher.compile = mock.Mock(side_effect=OSError('pt
 
 
 def unasked(layers_in_a_block=2):
-    """The same 100 blocks, without the override that keeps deferred writes from being default."""
+    """The same 100 blocks, given in bytes."""
     return {
         "num_gpu_blocks_override": None,
         "kv_cache_memory_bytes": 100 * layers_in_a_block * 192 * 2048,

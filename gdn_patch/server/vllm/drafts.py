@@ -98,10 +98,8 @@ class Speculation:
             ends = batch.num_computed_tokens_np + 1
             is_due = batch.is_prefilling_np & (ends % unit == 0) & (ends < batch.prefill_len_np)
             if len(rows := numpy.flatnonzero(is_due[is_draft])):
-                tables = (
-                    every[view.layer.prefix].spec_state_indices_tensor for view in self.layers
-                )
-                slots = torch.stack([table[:, 0] for table in tables])
+                own = (every[view.layer.prefix] for view in self.layers)
+                slots = torch.stack([each.spec_state_indices_tensor[:, 0] for each in own])
                 self.due = slots[:, self._on_gpu(rows)], requests[is_draft][rows]
 
     def after_step(self) -> None:
@@ -118,11 +116,9 @@ class Speculation:
     def _fold(self, slots: Tensor, requests: Numbers, has_state: Tensor | int) -> None:
         trackers = self.layers[0].trackers()  # all cache groups have the same starts and counts
         start, count = trackers["ring_start"][slots[0]], trackers["ring_count"][slots[0]]
-        store = self.rings.store
-        # Any further slots are a graph's padding.
-        rings = (
-            self._on_gpu(numpy.resize(store.by_request[requests], len(start))) if store else None
-        )
+        rings = None
+        if store := self.rings.store:  # any further slots are a graph's padding
+            rings = self._on_gpu(numpy.resize(store.by_request[requests], len(start)))
         self.rings.fold(self.layers, slots, slots, start, count * has_state, rings)
 
     def _fold_resumed_prompts(

@@ -55,7 +55,7 @@ class GdnModelState(Stock):
         return pages.most_bytes_apart(self.deferral.layout, *sizes) if self.deferral else 0
 
     def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
-        every = kv_cache_config.kv_cache_groups
+        every, self.gdn_tables = kv_cache_config.kv_cache_groups, block_tables
         group_of = {name: i for i, group in enumerate(every) for name in group.layer_names}
         groups = [group_of[layer.prefix] for layer in self.gdn_layers]
         if self.store and self.deferral and (rings := self.deferral.layout.apart):
@@ -83,7 +83,7 @@ class GdnModelState(Stock):
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         if self.folds:
             self.folds.add(new_req_data.req_id, req_index)  # first, as it may fold the old ring
-        if self.store:
+        if self.store and not self.gdn_tables.redirect_writes_to_null_block:  # as in a warm-up
             self.store.add(new_req_data.req_id, req_index)
         if self.speculation:
             self.speculation.add(req_index, new_req_data.num_computed_tokens)

@@ -22,6 +22,8 @@ def _resume(stock: Function, scheduler: Any, session: Any, update: Any) -> bool:
         scheduler._free_request_blocks(session)  # the prefix cache gives most of them back
         scheduler.encoder_cache_manager.free(session)
         session.num_computed_tokens = 0
+        if not scheduler.connector:  # rings are counted by blocks, so the worker must free its own
+            scheduler.reset_preempted_req_ids.add(session.request_id)
     return resumes
 
 
