@@ -109,6 +109,10 @@ def test_the_blocks_stay_stocks(tmp_path, sizes, options, ring, are_apart):
     def stop(config, *_):
         raise Laid(config.cache_config.block_size)
 
+    def choose(*given, choose=pages.choose):
+        chosen.append(choose(*given))
+        return chosen[-1]
+
     def block(**more):
         with mock.patch("vllm.v1.engine.core.EngineCore._initialize_kv_caches") as later:
             later.side_effect = stop
@@ -120,15 +124,11 @@ def test_the_blocks_stay_stocks(tmp_path, sizes, options, ring, are_apart):
     heads |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
     heads |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     model = tiny.like_it(tmp_path, **heads | sizes)
+    chosen = []
     with (
         mock.patch.object(layer.LayerCore, "try_rings"),
-        mock.patch.object(
-            pages,
-            "choose",
-            side_effect=lambda *x, f=pages.choose: chosen.append(f(*x)) or chosen[-1],
-        ),
+        mock.patch.object(pages, "choose", choose),
     ):
-        chosen = []
         assert block() == block(use_replayssm=False)
     (layout,) = chosen
     assert (layout.whole.rings.shapes[0][1], bool(layout.apart)) == (ring, are_apart)

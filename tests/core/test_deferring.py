@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -86,11 +87,11 @@ def test_only_a_measured_or_tuned_gpu_gets_them_unasked():
         found = [decide(gpu, **changes).state for gpu in (HOPPER, OTHER, None)]
         assert found == ["on", "off", "undecided"]
     for name, ranges, said in [
-        ("A", [(8 * 32 - 1, False), (math.inf, True)], "from batch 8"),
+        ("A", [(8 * 32 - 1, False), (math.inf, True)], "from batch 8$"),
         ("B", [(256 * 32, False), (math.inf, True)], "above --seqs"),
         ("C", [(32, True), (math.inf, False)], verdicts.UNMEASURED),
     ]:
-        assert said in decide(tuned(deferred, name, "vllm", *ranges)).why
+        assert re.search(said, decide(tuned(deferred, name, "vllm", *ranges)).why)
 
 
 def test_the_hosts_replay_of_drafts_stays_where_it_wins_the_fullest_batch():

@@ -36,9 +36,10 @@ def real(tmp_path_factory):
 
 
 def check_the_front_end(found):
-    unsaid, no, yes, offloading, refused, in_a_file = found["forecasts"]
-    answers = [answer["features"]["deferred writes"] for answer in (unsaid, no, yes, offloading)]
-    assert [state for state, *_ in answers] == ["undecided", "off", "on", "undecided"]
+    unsaid, no, yes, offloading, uncached, refused, in_a_file = found["forecasts"]
+    answers = [x["features"]["deferred writes"] for x in (unsaid, no, yes, offloading, uncached)]
+    assert [state for state, *_ in answers] == ["undecided", "off", "on", "undecided", "off"]
+    assert "OffloadingConnector could read" in answers[4][1]
     assert "--replayssm-buffer-len" in refused["error"]
     assert in_a_file == no
     assert found["wishes"] == [["unsaid", "False"], ["no", "False"], ["yes", "True"]]

@@ -20,6 +20,7 @@ H, HV, K, V = 1, 2, 16, 16
 D = 2 * H * K + HV * V
 FLAGS = (
     *("", "--no-use-replayssm", "--use-replayssm", "--kv-offloading-size 1"),
+    "--kv-offloading-size 1 --no-enable-prefix-caching",
     *("--use-replayssm --replayssm-buffer-len 64", "--config {}/no.yaml"),
 )
 

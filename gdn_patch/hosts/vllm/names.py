@@ -125,6 +125,12 @@ MODEL_SIZES = (
 OUTPUTS_AT_ONCE = "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE"
 START_TIMEOUT = "VLLM_ENGINE_READY_TIMEOUT_S"
 
+# Values of its settings
+OFFLOADING = "OffloadingConnector"
+CHAIN_METHODS = (  # of drafting: the model verifies one chain of tokens, however it was made
+    *("mtp", "ngram", "ngram_gpu", "suffix", "draft_model", "eagle3", "dflash"),
+)
+
 # Our roles for its modules
 TRITON_BACKEND, FLASH_BACKEND, MOE_RUNNER = "triton attention", "flash attention", "moe runner"
 MODEL = "model"
@@ -141,9 +147,3 @@ def attention_rival(flash_version: int | None) -> str:
 
 def moe_rival(backend: str) -> str:
     return f"vLLM's {backend} experts"
-
-
-OFFLOADING = "OffloadingConnector"
-CHAIN_METHODS = (  # of drafting: the model verifies one chain of tokens, however it was made
-    *("mtp", "ngram", "ngram_gpu", "suffix", "draft_model", "eagle3", "dflash"),
-)

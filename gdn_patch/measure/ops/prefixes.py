@@ -106,13 +106,11 @@ class Prefixes(AttentionOperation):
 
     def targets(self, variant: Any, stock: Stock | None) -> list[Target]:
         """A graph hides whether anything is shared, so ours must gain if so, and cost little."""
-        work, peers = (
-            partial(partial, _workload, variant.most_queries),
-            ("flash", "triton", "apart"),
-        )
-        unshared = (work(0, own) for own in (512, 4096))
+        queries, peers = variant.most_queries, ("flash", "triton", "apart")
+        shared = partial(_workload, queries, 16384, 2048)
+        unshared = (partial(_workload, queries, 0, own) for own in (512, 4096))
         return [
-            Target(work(16384, 2048), peers=peers),
+            Target(shared, peers=peers),
             *(Target(each, peers=peers, allowed=_with_the_price_of_looking) for each in unshared),
         ]
 

@@ -86,13 +86,15 @@ def _run(call: Arguments, **sharing: Any) -> None:
     )
 
 
-def _compile_sharing(call: Arguments, wins: Wins) -> None:
-    """On the first token, for each class of queries."""
-    rows = "q", "out", "block_table", "seqused_k", "q_descale", "k_descale", "v_descale"
-    first = {name: x[:1] for name in rows if (x := call.get(name)) is not None and x.ndim}
-    first["cu_seqlens_q"] = call["cu_seqlens_q"][:2]
+def _warm_up(stock: Function, call: Arguments, wins: Wins, is_ours: bool, shares: bool) -> None:
+    """Compiles and measures the kernels that may get a later step. They write only `out`."""
     for variant in wins.shared:
-        _run({**call, **first, "max_seqlen_q": variant.most_queries}, share_prefixes=True)
+        first_token = mixed_attention.Leading(rows=1, tokens=1, queries=variant.most_queries)
+        _run(mixed_attention.call_for(call, first_token), share_prefixes=True)
+    if is_ours:
+        stock(**call)
+    if not is_ours or shares:
+        _run(call)
 
 
 def _first_call(name: str, stock: Function, site: Site, device: torch.device) -> Wins:
@@ -111,7 +113,7 @@ def _take(name: str, stock: Function, call: Arguments) -> bool:
     version = call.get("fa_version", 2) if name == names.FLASH else None
     if (wins := sites.get(site := Site(shape, names.attention_rival(version)))) is None:
         wins = sites[site] = _first_call(name, stock, site, q.device)
-    if not wins.has_any:
+    if wins is policy.NO_WINS:
         return False
     step = len(call["seqused_k"]), call["max_seqlen_q"]
     is_ours = wins.takes(*step)
@@ -121,19 +123,16 @@ def _take(name: str, stock: Function, call: Arguments) -> bool:
         compare = functools.partial(attention_check.compare, stock, _run, call, wins)
         is_ours = CHECKS.allows(ATTENTION, kind, q, compare) and is_ours
 
-    # Either may get a later step, so the warm-up compiles and measures both. They write only `out`.
-    if STATES.warming_up or (site, _schedules.variant_for(step[1])) not in _warmed:
-        _warmed.add((site, _schedules.variant_for(step[1])))
+    kernel = site, _schedules.variant_for(step[1])
+    if STATES.warming_up or kernel not in _warmed:
+        _warmed.add(kernel)
         if not in_capture(q):
-            _compile_sharing(call, wins)
-            if is_ours:
-                stock(**call)
-            if not is_ours or wins.shares(*step):
-                _run(call)
-    leading = None if is_ours else mixed_attention.leading_rows(call)
-    if leading and (is_ours := wins.takes(*(step := (leading.rows, leading.queries)))):
-        call, prompts = mixed_attention.cut(call, leading)
-        stock(**prompts)
+            _warm_up(stock, call, wins, is_ours, wins.shares(*step))
+    if not is_ours and (leading := mixed_attention.leading_rows(call)):
+        step = leading.rows, leading.queries
+        if is_ours := wins.takes(*step):
+            stock(**mixed_attention.call_after(call, leading))
+            call = mixed_attention.call_for(call, leading)
     if is_ours:
         _run(call, **prefix_groups.arguments_for(call) if wins.shares(*step) else {})
     return is_ours
@@ -183,10 +182,6 @@ def _likely_site(config: Any, gpu: Gpu) -> Site | None:
     return Site(shape, names.attention_rival(versions[backend])) if backend in versions else None
 
 
-def _caches_prefixes(start: Start) -> bool:
-    return bool(start.config.cache_config.enable_prefix_caching)
-
-
 def decide(start: Start, gpu: Gpu | None) -> Verdict:
     if why := why_invariance_forbids():
         return Verdict("off", why)
@@ -194,7 +189,7 @@ def decide(start: Start, gpu: Gpu | None) -> Verdict:
         return UNDECIDED
     found = sites
     if not start.is_running:
-        site, caches = _likely_site(start.config, gpu), _caches_prefixes(start)
+        site, caches = _likely_site(start.config, gpu), host.caches_prefixes(start.config)
         found = {site: policy.wins_at(site, gpu, True, caches)} if site else {}
     if not found:
         why = "it stands behind only the backends FLASH_ATTN and TRITON_ATTN, with a plain cache"
@@ -204,4 +199,5 @@ def decide(start: Start, gpu: Gpu | None) -> Verdict:
 
 def needs(engine: Engine, gpu: Gpu) -> list[Need]:
     site = None if why_invariance_forbids() else _likely_site(engine.config, gpu)
-    return policy.needs(site, gpu, engine.drafts, _caches_prefixes(engine)) if site else []
+    caches = host.caches_prefixes(engine.config)
+    return policy.needs(site, gpu, engine.drafts, caches) if site else []

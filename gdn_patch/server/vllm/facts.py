@@ -111,7 +111,7 @@ def _unsafe_connector(config: Any) -> str | None:
     is_own = transfer.kv_connector == names.OFFLOADING and not transfer.kv_connector_module_path
     if is_own and config.num_speculative_tokens:
         return f"with drafts, {names.OFFLOADING}"
-    return None if is_own and config.cache_config.enable_prefix_caching else transfer.kv_connector
+    return None if is_own and host.caches_prefixes(config) else transfer.kv_connector
 
 
 def _unknown_drafter(speculation: Any) -> str | None:

@@ -16,12 +16,11 @@ from ...hosts.vllm import v0_35
 from ...own_kernels import Gpu
 from ...verdicts import Verdict
 from ..states import STATES
-from . import calibration, facts, report
+from . import calibration, facts, host, report
 
 
 def _gpu() -> Gpu | None:
-    platforms: Any = importlib.import_module("vllm.platforms")
-    if not (platform := platforms.current_platform).is_cuda_alike():
+    if not (platform := host.platform()).is_cuda_alike():
         return None
     arch = platform.get_device_capability().to_int() if platform.is_cuda() else ""
     return Gpu("cuda" if arch else "hip", arch, 32, platform.get_device_name())

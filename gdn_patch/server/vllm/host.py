@@ -25,6 +25,10 @@ def platform() -> Any:
     return importlib.import_module("vllm.platforms").current_platform
 
 
+def caches_prefixes(config: Any) -> bool:
+    return bool(config.cache_config.enable_prefix_caching)
+
+
 def class_with(role: str, method: str) -> Any:
     return patching.class_with(module(role), method)
 

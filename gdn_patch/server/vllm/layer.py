@@ -229,7 +229,7 @@ def _core(
 
 def _note_config(layer: Any) -> Any:
     view_of(layer).config = config = host.module("layer").get_current_vllm_config()
-    STATES.caches_prefixes = bool(config.cache_config.enable_prefix_caching)
+    STATES.caches_prefixes = host.caches_prefixes(config)
     if STATES.known_fields and not host.is_served(config):  # such as Qwen4, which has this layer
         checked = (f.name for f in features.FEATURES if f.tier is Tier.CHECKED and STATES.has(f))
         STATES.unreviewed = dict.fromkeys(checked, Tier.CHECKED) | STATES.unreviewed

@@ -6,6 +6,8 @@ FlashAttention 3 gives each decoding row a tile of a prompt's size, which walks 
 import math
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ...features import LEAN_STEP
 from ..graphs import in_capture
 from ..routing import Arguments
@@ -46,13 +48,18 @@ def leading_rows(call: Arguments) -> Leading | None:
     return None
 
 
-def cut(call: Arguments, leading: Leading) -> tuple[Arguments, Arguments]:
-    """The calls for those rows, and for the others."""
-    rows, starts = leading.rows, call["cu_seqlens_q"]
-    tables = {name: x for name in _BY_ROW if (x := call.get(name)) is not None}
-    decodes = {name: x[:rows] for name, x in tables.items()}
-    decodes |= {name: call[name][: leading.tokens] for name in ("q", "out")}
-    decodes |= {"cu_seqlens_q": starts[: rows + 1], "max_seqlen_q": leading.queries}
-    prompts = {name: x[rows:] for name, x in tables.items()}
-    prompts |= {"cu_seqlens_q": starts[rows:], "scheduler_metadata": None}
-    return {**call, **decodes}, {**call, **prompts}
+def _tables(call: Arguments, rows: slice) -> dict[str, Tensor]:
+    """A scale without dimensions holds for all rows."""
+    return {name: x[rows] for name in _BY_ROW if (x := call.get(name)) is not None and x.ndim}
+
+
+def call_for(call: Arguments, leading: Leading) -> Arguments:
+    own = _tables(call, slice(leading.rows))
+    own |= {name: call[name][: leading.tokens] for name in ("q", "out")}
+    starts = call["cu_seqlens_q"][: leading.rows + 1]
+    return {**call, **own, "cu_seqlens_q": starts, "max_seqlen_q": leading.queries}
+
+
+def call_after(call: Arguments, leading: Leading) -> Arguments:
+    own, starts = _tables(call, slice(leading.rows, None)), call["cu_seqlens_q"][leading.rows :]
+    return {**call, **own, "cu_seqlens_q": starts, "scheduler_metadata": None}

@@ -19,6 +19,7 @@ from ...hosts.vllm import names
 from .. import patching
 from ..patching import Function
 from ..states import STATES
+from . import host
 from .steps import defaults_of
 
 _ENGINE = "_gdn_decode_engine"  # on the model's config, which is pickled for the other processes
@@ -52,8 +53,7 @@ def _hashed(value: Any) -> str:
 
 
 def _describe(arguments: Any) -> dict[str, str]:
-    platforms: Any = importlib.import_module("vllm.platforms")
-    found = {"GPU": platforms.current_platform.get_device_name()}
+    found = {"GPU": host.platform().get_device_name()}
     found |= {name: str(importlib.import_module(name).__version__) for name in ("torch", "triton")}
     found |= {x.name: x.metadata["Version"] for x in metadata.distributions(name=_FLASHINFER)}
     for name, value in _off_defaults(arguments).items():
