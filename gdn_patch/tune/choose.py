@@ -1,7 +1,7 @@
 """From times to a table's entry: which schedule, and whose kernel, for which batches."""
 
 import math
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from itertools import groupby, pairwise, product
 from statistics import fmean
 from typing import NamedTuple
@@ -20,6 +20,7 @@ class Timing(NamedTuple):
     peers: Mapping[str, float]  # by run
     least: Mapping[str, float] = {}  # the peers', with the least disturbance
     noise: float = 0  # the most of any run
+    allowed: Callable[[float], float] = float  # of a peer's time: the most that is still a draw
 
     @property
     def peer(self) -> float | None:
@@ -34,7 +35,7 @@ Families = Mapping[AnySchedule, Hashable]
 def _cost(schedule: AnySchedule, timings: list[Timing]) -> float:
     if schedule not in timings[0].ours:
         return math.inf
-    times = [(timing.ours[schedule], timing.peer or math.inf) for timing in timings]
+    times = [(timing.ours[schedule], timing.allowed(timing.peer or math.inf)) for timing in timings]
     return fmean(math.log(t) + _LOSING_WEIGHT * math.log(max(t / peer, 1)) for t, peer in times)
 
 
@@ -97,13 +98,14 @@ def wins(schedule: AnySchedule, timings: list[Timing], run: str = "") -> bool:
 
     It is against the peer with this run, or else the fastest.
     """
-    pairs = ((t.ours[schedule], t.peers[run] if run else t.peer) for t in timings)
-    return all(math.log(ours / peer) <= _NOISE for ours, peer in pairs if peer)
+    peers = ((t, t.peers[run] if run else t.peer) for t in timings)
+    return all(math.log(t.ours[schedule] / t.allowed(peer)) <= _NOISE for t, peer in peers if peer)
 
 
 def wins_clearly(schedule: AnySchedule, timings: list[Timing]) -> bool:
     """Ours at its usual against every peer at its best, so that noise counts against us."""
-    return all(math.log(min(t.least.values()) / t.ours[schedule]) > _NOISE for t in timings)
+    leads = (t.allowed(min(t.least.values())) / t.ours[schedule] for t in timings)
+    return all(math.log(lead) > _NOISE for lead in leads)
 
 
 def without_lone_wins(won: Mapping[int, bool], below: int) -> dict[int, bool]:

@@ -63,9 +63,10 @@ def time_schedules(
         peers = {name: times[name] for name in target.peers if name in times}
         return Timing(
             {schedule: times[str(schedule)].usual for schedule in schedules},
-            {name: target.allowed(time.usual) for name, time in peers.items()},
-            {name: target.allowed(time.least) for name, time in peers.items()},
+            {name: time.usual for name, time in peers.items()},
+            {name: time.least for name, time in peers.items()},
             0 if target.is_eager else max(time.noise for time in times.values()),  # a CPU's varies
+            target.allowed,
         )
 
     try:
