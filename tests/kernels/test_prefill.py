@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gdn_decode import decode_step, prefill, prefill_step, reference
+from gdn_decode.prefill.chunks import scratch_for
 from gdn_patch.measure.accuracy import in_float64
 from gdn_patch.measure.ops.prefill import RECORD, output_error, stock_prefill
 from gdn_patch.measure.peers import installed_stock
@@ -100,6 +101,21 @@ def test_any_lengths_and_checkpoints_between_rows_of_others(rows, lead):
     x["has_initial_state"][1:-2] = torch.tensor(resumes)
     tables = ("indices", "has_initial_state", "checkpoint_offsets", "checkpoint_indices")
     assert_prefill_is_right(x | {name: x[name][1:-1] for name in (*tables, "cu_seqlens")})
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("checkpoint", [0, 100, 500, 530])
+def test_a_split_prompt_has_the_bits_of_one_that_is_walked_whole(checkpoint, dtype):
+    """Beside an empty sequence it is not split."""
+    whole = with_checkpoints(inputs(Layer(1, 2, 32, 32, dtype=dtype), [530, 0]), [checkpoint, 0])
+    whole["mixed_qkv"] *= 2**-12 if dtype == FP16 and checkpoint == 100 else 1  # so it is scaled
+    split = RECORD.rows.first(1, cloned(whole))
+    split["workspace"] = prefill.new_workspace(split["mixed_qkv"], split["state"]).fill_(NAN)
+    prefill_step(**whole)
+    prefill_step(**split)
+    assert all(same_bits(split[name], whole[name]) for name in WRITTEN)
+    counters = scratch_for(1, 2, 32, 32, dtype).counters
+    assert split["workspace"][counters:][:4].view(torch.int32).gt(0).all()  # the lead has run
 
 
 def test_a_fresh_slot_and_the_workspace_may_hold_anything():

@@ -5,8 +5,8 @@ scratch has a row for each token, in the inputs' dtype, with heads padded to pow
 
     q [H, K] | k [H, K] | v [HV, V] | inverse [HV, CHUNK] | scores [HV, CHUNK] | fp32 [HV, 2]
 
-In fp16, a chunk's first row ends with each head's largest value, [HV]: of v, and in a sequence's
-first chunk also of the state.
+A chunk's first row goes on with an int32 counter for each head, for scan.py. In fp16 it ends with
+each head's largest value, [HV]: of v, and in a sequence's first chunk also of the state.
 """
 
 from typing import NamedTuple
@@ -19,8 +19,6 @@ from ..bounds import within
 from ..schedule import padded
 
 CHUNK = tl.constexpr(64)
-
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Scratch(NamedTuple):
@@ -35,15 +33,17 @@ class Scratch(NamedTuple):
     decays: int
     row: int
     peaks: int
+    counters: int
 
 
 def scratch_for(H: int, HV: int, K: int, V: int, dtype: torch.dtype) -> Scratch:
     K, V = padded(K), padded(V)
     inverse = 2 * H * K + HV * V
     scores, decays = inverse + HV * CHUNK.value, inverse + 2 * HV * CHUNK.value
-    floats, peaks = HV * 8 // dtype.itemsize, HV if dtype == torch.float16 else 0
-    row = decays + (floats + peaks + 63) // 64 * 64
-    return Scratch(K, V, H * K, 2 * H * K, inverse, scores, decays, row, decays + floats)
+    counters = decays + HV * 8 // dtype.itemsize
+    peaks = counters + HV * 4 // dtype.itemsize
+    row = decays + (peaks - decays + HV * (dtype == torch.float16) + 63) // 64 * 64
+    return Scratch(K, V, H * K, 2 * H * K, inverse, scores, decays, row, peaks, counters)
 
 
 def most_chunks(tokens: int, sequences: int) -> int:
@@ -83,21 +83,5 @@ def find_chunk(number: tl.tensor, sequences: tl.tensor, tables: tl.tuple) -> tl.
 
 
 @triton.jit
-def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if _INTERPRETED and dtype == tl.bfloat16:  # it would truncate, and a state adds that up
-        bits = x.to(tl.uint32, bitcast=True)
-        nearest = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16)
-        return tl.where(x == x, nearest, 0x7FC0).to(tl.uint16).to(dtype, bitcast=True)
-    else:
-        return x.to(dtype)
-
-
-@triton.jit
-def product(x: tl.tensor, y: tl.tensor, total: tl.tensor | None = None) -> tl.tensor:
-    """total + x @ y on the tensor cores, accumulated in fp32."""
-    if _INTERPRETED:  # its bf16 products are wrong
-        return tl.dot(x.to(tl.float32), y.to(tl.float32), total, input_precision="ieee")
-    elif x.dtype == tl.float32:
-        return tl.dot(x, y, total, input_precision="bf16x6")
-    else:
-        return tl.dot(x, y, total)
+def counter_at(chunk_ptr: tl.tensor, head: tl.tensor, SCRATCH: tl.constexpr) -> tl.tensor:
+    return (chunk_ptr + SCRATCH[9]).to(tl.pointer_type(tl.int32)) + head

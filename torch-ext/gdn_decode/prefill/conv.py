@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from ..arithmetic import rounded
 from ..delta_rule.recurrence import is_live, is_set
-from .chunks import CHUNK, find_chunk, rounded
+from .chunks import CHUNK, find_chunk
 from .fp16 import largest_of, peak_at
 
 TABLES = (

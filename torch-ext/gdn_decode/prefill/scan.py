@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from ..arithmetic import product, rounded
 from ..delta_rule.recurrence import is_live, is_set, locate
-from .chunks import CHUNK, product, rounded, span_of
+from .chunks import CHUNK, counter_at, span_of
 from .conv import SLOTS, TABLES
 from .fp16 import needs_scaling, row_scales
 
@@ -22,6 +23,7 @@ def _advance(
     V: tl.constexpr,
     SCRATCH: tl.constexpr,
     SCALED: tl.constexpr,
+    WITH_OUTPUT: tl.constexpr,
 ) -> tl.tensor:
     """One chunk. Tokens lie along the columns, so each product's left side stays in registers."""
     K: tl.constexpr = SCRATCH[0]
@@ -39,8 +41,9 @@ def _advance(
     v = tl.load(row_ptr + SCRATCH[3] + head * SCRATCH[1] + rows[None, :], real, other=0.0)
     inverse = tl.load(square_ptr + SCRATCH[4], real, other=0.0)
     scores = tl.load(square_ptr + SCRATCH[5], real, other=0.0)
-    # As one tile, or each thread would fetch all those of its columns by itself.
-    pairs = tl.load(decays_ptr + token[:, None] * FLOATS + tl.arange(0, 2)[None, :], real, 0.0)
+    # As a tile with a number for each thread, or each would fetch all those of its columns.
+    offsets = tl.broadcast_to(token[None, :, None] * FLOATS + tl.arange(0, 2), (2, CHUNK, 2))
+    pairs, _ = tl.split(tl.permute(tl.load(decays_ptr + offsets, real[None], 0.0), (1, 2, 0)))
     from_start, to_end = tl.split(pairs)
     decay = tl.load(decays_ptr + (tl.minimum(count, CHUNK) - 1) * FLOATS)
 
@@ -59,9 +62,22 @@ def _advance(
     state = product(rounded(delta * to_end[None, :], dtype), k, state * decay)
     if SCALED:
         state, out = state * restore, out * restore
-    out = rounded(tl.trans(out), out_ptr.dtype.element_ty)
-    tl.store(out_ptr + token[:, None] * out_stride + rows[None, :], out, real & (rows[None, :] < V))
+    if WITH_OUTPUT:  # else the compiler drops all that leads to it
+        out_ptr += token[:, None] * out_stride + rows[None, :]
+        out = rounded(tl.trans(out), out_ptr.dtype.element_ty)
+        tl.store(out_ptr, out, real & (rows[None, :] < V))
     return state
+
+
+@triton.jit
+def _meet(counter_ptr: tl.tensor, is_lead: tl.tensor, PARTS: tl.constexpr) -> None:
+    """The slot must not change before the lead has read it. It starts first, so the wait ends."""
+    tl.debug_barrier()
+    if is_lead:
+        tl.atomic_add(counter_ptr, 1)
+    else:
+        while tl.atomic_add(counter_ptr, 0) < PARTS:
+            pass
 
 
 @triton.jit
@@ -91,7 +107,9 @@ def _store_history(
         tl.store(target_ptr + channels * HISTORY[0] + i * HISTORY[1], kept[i], mask)
 
 
-@triton.jit(do_not_specialize=[*TABLES, *SLOTS, "checkpoint_indices_ptr", "checkpoints_stride"])
+@triton.jit(
+    do_not_specialize=[*TABLES, *SLOTS, "checkpoint_indices_ptr", "checkpoints_stride", "lead"]
+)
 def gdn_decode_prefill_scan_kernel(
     mixed_qkv_ptr: tl.tensor,
     state_ptr: tl.tensor,
@@ -117,6 +135,7 @@ def gdn_decode_prefill_scan_kernel(
     checkpoints_stride: tl.int64,
     state_stride: tl.int64,
     out_stride: tl.int64,
+    lead: tl.int32,
     H: tl.constexpr,
     HV: tl.constexpr,
     K: tl.constexpr,
@@ -137,11 +156,15 @@ def gdn_decode_prefill_scan_kernel(
 
     A program keeps ROWS rows of one head's S in registers along a sequence. At the checkpoint and
     at the end it stores them, and its share of the conv's history.
+
+    With a `lead`, one sequence has twice the programs. The first half only give the outputs of that
+    percentage of it. The others get past those tokens sooner, as they need only S there.
     """
     PARTS: tl.constexpr = (V + ROWS - 1) // ROWS
     IS_FP16: tl.constexpr = workspace_ptr.dtype.element_ty == tl.float16
     place, head, first_row = locate(HV, V, ROWS)
-    sequence = sequences - 1 - place  # hosts put the longest last
+    is_lead = (lead > 0) & (place == 0)
+    sequence = tl.maximum(sequences - 1 - place, 0)  # hosts put the longest last
     rows, columns = first_row + tl.arange(0, ROWS), tl.arange(0, SCRATCH[0])[None, :]
     tables: tl.tuple = cu_seqlens_ptr, starts_stride, checkpoint_offsets_ptr, offsets_stride
     tables += has_checkpoints, tokens
@@ -155,6 +178,8 @@ def gdn_decode_prefill_scan_kernel(
         tile_ptr = state_ptr + (head * V + rows[:, None]) * K + columns
         inside = (rows[:, None] < V) & (columns < K)
         scales = IS_FP16 and needs_scaling(workspace_ptr, (start, cut, end), head, K, SCRATCH)
+        handover = start + (end - start) * lead // 100
+        counter_ptr = counter_at(workspace_ptr + start.to(tl.int64) * SCRATCH[7], head, SCRATCH)
         # Two copies of the walk, so that the usual one pays nothing for the other's registers.
         for SCALED in tl.static_range(1 + IS_FP16):
             if not IS_FP16 or scales == SCALED:
@@ -162,14 +187,24 @@ def gdn_decode_prefill_scan_kernel(
                 state = state.to(tl.float32)
                 for part in range((cut == start).to(tl.int32), 2):
                     stop, begin = tl.where(part == 0, cut, end), tl.where(part == 0, start, cut)
-                    for first in tl.range(begin, stop, CHUNK, num_stages=STAGES):
-                        row = tl.cast(first, tl.int64)
-                        state = _advance(
-                            *(state, workspace_ptr + row * SCRATCH[7], out_ptr + row * out_stride),
-                            *(out_stride, stop - first, head, rows, HV // H, V, SCRATCH, SCALED),
-                        )
+                    middle = begin + tl.cdiv(tl.maximum(handover - begin, 0), CHUNK) * CHUNK
+                    middle = tl.minimum(middle, stop)
+                    ends = begin, tl.where(is_lead, begin, middle), tl.where(is_lead, middle, stop)
+                    for leg in tl.static_range(2):
+                        for first in tl.range(ends[leg], ends[leg + 1], CHUNK, num_stages=STAGES):
+                            row = tl.cast(first, tl.int64)
+                            state = _advance(
+                                *(state, workspace_ptr + row * SCRATCH[7]),
+                                *(out_ptr + row * out_stride, out_stride, stop - first, head),
+                                *(rows, HV // H, V, SCRATCH, SCALED, leg == 1),
+                            )
+                    if (lead > 0) & (part == 1):
+                        _meet(counter_ptr, is_lead, PARTS)
                     target = tl.where(part == 0, checkpoint, slot)
-                    if is_live(target, first_slot, slots) & ((part == 1) | (target != slot)):
+                    is_wanted = is_live(target, first_slot, slots) & (
+                        (part == 1) | (target != slot)
+                    )
+                    if is_wanted & ~is_lead:
                         stored = rounded(state, state_ptr.dtype.element_ty)
                         tl.store(tile_ptr + target * state_stride, stored, inside)
                         share = tl.program_id(0) % (HV * PARTS)

@@ -3,28 +3,54 @@
 import triton
 import triton.language as tl
 
+from ..arithmetic import product, rounded
 from ..delta_rule.recurrence import gates, state_decay
-from .chunks import CHUNK, find_chunk, product, rounded
+from .chunks import CHUNK, counter_at, find_chunk
 from .conv import TABLES
 
 # A token that decays faster leaves nothing either, and would round away its neighbours' g.
 _FASTEST_DECAY = tl.constexpr(-32.0)
+_BLOCK = tl.constexpr(16)  # the rows that one warp holds
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _doubled(inverse: tl.tensor, negated: tl.tensor, is_below: tl.tensor) -> tl.tensor:
+    """From the inverses of diagonal blocks to those of blocks twice the size.
+
+    The inverse of [[A, 0], [B, C]] has -C^-1 B A^-1 below its diagonal. No entry exceeds 1.
+    """
+    blocks = inverse.to(negated.dtype)
+    below = tl.where(is_below, product(blocks, negated), 0.0)
+    return product(below.to(negated.dtype), blocks, inverse)
 
 
 @triton.jit
 def _invert(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """(I + lower)^-1, from diagonal blocks that double in size.
+    """(I + lower)^-1. Each warp inverts its own diagonal block, before they join them."""
+    BLOCKS: tl.constexpr = CHUNK // _BLOCK
+    block, negated = tl.arange(0, BLOCKS), (-lower).to(dtype)
+    is_diagonal = block[:, None, None, None] == block[None, None, :, None]
+    own = tl.sum(
+        tl.where(is_diagonal, tl.reshape(-lower, (BLOCKS, _BLOCK, BLOCKS, _BLOCK)), 0.0), 2
+    )
+    apart = tl.arange(0, _BLOCK)[None, :, None] ^ tl.arange(0, _BLOCK)[None, None, :]
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, own, 0.0))
+    for level in tl.static_range(1, 4):
+        inverse = _doubled(inverse, own.to(dtype), apart >> level == 1)
 
-    The inverse of [[A, 0], [B, C]] has -C^-1 B A^-1 below its diagonal. No entry exceeds 1.
-    """
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -lower, 0.0))
-    negated = (-lower).to(dtype)
-    for level in tl.static_range(1, 6):
-        blocks = inverse.to(dtype)
-        below = tl.where((i ^ j) >> level == 1, product(blocks, negated), 0.0)
-        inverse = product(below.to(dtype), blocks, inverse)
+    block = tl.arange(0, CHUNK) // _BLOCK
+    inverse = tl.reshape(tl.where(is_diagonal, inverse[:, :, None, :], 0.0), (CHUNK, CHUNK))
+    # Both have zeros there. This keeps the layout of a product, which Triton would leave.
+    inverse = tl.where(block[:, None] < block[None, :], negated, inverse.to(dtype)).to(tl.float32)
+    for level in tl.static_range(2):
+        inverse = _doubled(inverse, negated, (block[:, None] ^ block[None, :]) >> level == 1)
     return inverse
+
+
+@triton.jit
+def _add_first(g: tl.tensor, beta: tl.tensor, next_g: tl.tensor, next_beta: tl.tensor) -> tl.tuple:
+    return g + next_g, next_beta
 
 
 @triton.jit(
@@ -74,25 +100,28 @@ def gdn_decode_prefill_solve_kernel(
         workspace_ptr += first.to(tl.int64) * SCRATCH[7]
         row_ptr = workspace_ptr + i * SCRATCH[7]
         keys_ptr = row_ptr + head // (HV // H) * K + tl.arange(0, K)[None, :]
-        k = tl.load(keys_ptr + SCRATCH[2], i < rows, other=0.0)
-        q = tl.load(keys_ptr, i < rows, other=0.0)
         a = tl.load(a_ptr + (first + token) * a_stride + head, real, other=0.0)
         b = tl.load(b_ptr + (first + token) * b_stride + head, real, other=0.0)
-        g, beta = gates(a, b, tl.load(A_log_ptr + head), tl.load(dt_bias_ptr + head))
+        A_log, dt_bias = tl.load(A_log_ptr + head), tl.load(dt_bias_ptr + head)
+        k = tl.load(keys_ptr + SCRATCH[2], i < rows, other=0.0)
+        q = tl.load(keys_ptr, i < rows, other=0.0)
+        g, beta = gates(a, b, A_log, dt_bias)
         g = tl.where(real, tl.where(g < _FASTEST_DECAY, _FASTEST_DECAY, g), 0.0)
-        summed = tl.cumsum(g)
+        # Beta comes along, or each thread would work out that of all its columns by itself.
+        summed, beta = tl.associative_scan((g, beta), 0, _add_first)
         total = tl.sum(tl.where(token == CHUNK - 1, summed, 0.0))
 
+        decays = tl.where(j <= i, tl.exp2((summed[:, None] - summed[None, :]) * _LOG2_E), 0.0)
+        lower = tl.where(j < i, product(k, tl.trans(k)) * beta[None, :] * decays, 0.0)
+        scores = rounded(product(q, tl.trans(k)) * beta[None, :] * decays, dtype)
+        row_ptr += head * CHUNK + j
+        tl.store(row_ptr + SCRATCH[5], scores, i < rows)
+        inverse = _invert(lower, tl.float32 if dtype == tl.float32 else tl.float16)
+
+        tl.store(row_ptr + SCRATCH[4], rounded(inverse, dtype), i < rows)
         decays_ptr = (workspace_ptr + SCRATCH[6] + token * SCRATCH[7]).to(
             tl.pointer_type(tl.float32)
         )
         tl.store(decays_ptr + 2 * head, state_decay(summed), real)
         tl.store(decays_ptr + 2 * head + 1, tl.exp(total - summed) * beta, real)
-
-        weights = tl.where(j <= i, tl.exp(summed[:, None] - summed[None, :]) * beta[None, :], 0.0)
-        scores = product(q, tl.trans(k)) * weights
-        lower = tl.where(j < i, product(k, tl.trans(k)) * weights, 0.0)
-        row_ptr += head * CHUNK + j
-        tl.store(row_ptr + SCRATCH[5], rounded(scores, dtype), i < rows)
-        inverse = _invert(lower, tl.float32 if dtype == tl.float32 else tl.float16)
-        tl.store(row_ptr + SCRATCH[4], rounded(inverse, dtype), i < rows)
+        tl.store(counter_at(workspace_ptr, head, SCRATCH), 0)
