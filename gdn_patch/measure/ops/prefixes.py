@@ -119,7 +119,7 @@ class Prefixes(AttentionOperation):
         return [batch for batch in (2, 4, 8, 16, 32, 64, 128, 256) if batch <= max(most, 2)]
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
-        large = (64, 32, 4, 5), (MOST_ROWS, 32, 8, 5), (64, 32, 4, 9)
+        large = (64, 32, 4, 5), (MOST_ROWS, 32, 8, 5), (64, 32, 4, 7), (MOST_ROWS, 64, 8, 4)
         small = (32, 32, 4, 3), (32, 16, 4, 5), (16, 32, 4, 5)
         for sizes in large if gpu.shared_bytes > 200 << 10 else small:
             yield Schedule(*sizes, one_wave(gpu, sizes[0]), dependent_launch=True)

@@ -69,8 +69,5 @@ def gdn_decode_attention_merge_kernel(
         offset = token.to(tl.int64) * out_stride + head.to(tl.int64) * OUT_STRIDES[0]
         tl.store(columns_ptr + offset, sums * (1 / total), columns < tl.where(pieces > 0, D, 0))
 
-    for pair in range(program, (T - used) * H * GROUP, programs):
-        token, head = pair // (H * GROUP), pair % (H * GROUP)
-        token += tl.where(token < first_token, 0, used)
-        offset = token.to(tl.int64) * out_stride + tl.cast(head, tl.int64) * OUT_STRIDES[0]
-        tl.store(columns_ptr + offset, 0.0, columns < D)
+    tokens = T, first_token, used
+    work.fill_unused(columns_ptr, columns < D, 0.0, tokens, out_stride, H * GROUP, OUT_STRIDES[0])

@@ -126,3 +126,22 @@ def assign(
     _, own_keys, own_fits = _demand(sizes, rules, TILE)
     own_parts = _parts(own_keys, own_fits, limits, rules)
     return row, sizes, item, own_parts, divided_before, tl.sum(divided), early_items
+
+
+@triton.jit
+def fill_unused(
+    columns_ptr: tl.tensor,
+    inside: tl.tensor,
+    value: tl.tensor,
+    tokens: tl.tuple,
+    token_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+) -> None:
+    """The rows of `out` that no request has. `tokens` are (all, the first used one, those used)."""
+    T, first_used, used = tokens
+    for pair in range(tl.program_id(0), (T - used) * HEADS, tl.num_programs(0)):
+        token, head = pair // HEADS, pair % HEADS
+        token += tl.where(token < first_used, 0, used)
+        offset = token.to(tl.int64) * token_stride + tl.cast(head, tl.int64) * HEAD_STRIDE
+        tl.store(columns_ptr + offset, value, inside)

@@ -20,7 +20,7 @@ from .schedules import MOST_CELLS, MOST_ROWS, track_of, variant_for
 
 MOST_REQUESTS, MOST_TOKENS = scratch.MOST_REQUESTS.value, scratch.MOST_TOKENS.value
 _MOST_KEYS, _MOST_PAIRS = 2**21, 2**15  # with more, the track's length could pass 32 bits
-_FEW_REQUESTS = 32
+_SMALL_BATCH, _FEW_REQUESTS = 16, 32
 _COMPARED = 4096  # entries of the block table at a time
 _JOINERS = 2048  # programs
 _CELLS, _NOTES = scratch.CELLS.value, NOTES.value
@@ -51,30 +51,32 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
     known = kernel_arguments(gpu, call, shape)
     T, B = known["T"], known["B"]
 
-    def launches(schedule: Schedule, lanes: int) -> list[Launch]:
+    def launches(schedule: Schedule, lanes: int, is_small: bool) -> list[Launch]:
         programs = max(schedule.programs // shape.H, 1)
         sizes = T, B, known["most_keys"], shape[:2], programs, schedule.family
         stamp = zlib.crc32(repr(sizes).encode()) >> 2 | 1 << 30  # no count of lines is so high
         every = known | schedule.constants | dict(programs=programs, stamp=stamp)
         every |= track_of(schedule) | dict(LANES=lanes, COLUMNS=_COMPARED // lanes)
-        every["AT_ONCE"] = 32 if lanes == _FEW_REQUESTS else 8  # cells: few requests have many
+        # In a small batch, each pair's keys are shared out among many programs.
+        every["AT_ONCE"], joining_warps = (32, 4) if is_small else (8, 2)
         light = Schedule(1, 1, 4, 1, dependent_launch=schedule.dependent_launch)
         joiners = min(T * shape.HQ, 8 if gpu.interpreted else _JOINERS)
         steps: list[tuple[Any, Schedule, int]] = [
             (gdn_decode_prefixes_find_kernel, light._replace(warps=8), B),
             (gdn_decode_prefixes_arrange_kernel, light, 1),
             (gdn_decode_prefixes_attend_kernel, schedule, programs * shape.H),
-            (gdn_decode_prefixes_join_kernel, light, joiners),
+            (gdn_decode_prefixes_join_kernel, light._replace(warps=joining_warps), joiners),
         ]
         return [Launch.of(*step, every) for step in steps]
 
     ladder = variant_for(call.most_queries).schedules(shape, gpu)
-    find, arrange, attend, join = launches(
-        ladder.at(B), _FEW_REQUESTS if B <= _FEW_REQUESTS else MOST_REQUESTS
-    )
+    lanes = _FEW_REQUESTS if B <= _FEW_REQUESTS else MOST_REQUESTS
+    is_small = B <= _SMALL_BATCH and T <= 2 * _SMALL_BATCH
+    find, arrange, attend, join = launches(ladder.at(B), lanes, is_small)
     before = [attend] if call.same_batch else [find, arrange, attend]
-    sizes = _FEW_REQUESTS, MOST_REQUESTS
-    return Plan(join, [x for s in ladder.values for n in sizes for x in launches(s, n)], before)
+    kinds = (_FEW_REQUESTS, True), (_FEW_REQUESTS, False), (MOST_REQUESTS, False)
+    every = [x for schedule in ladder.values for kind in kinds for x in launches(schedule, *kind)]
+    return Plan(join, every, before)
 
 
 launcher = Launcher(

@@ -90,8 +90,5 @@ def gdn_decode_prefixes_join_kernel(
 
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
-    for pair in range(tl.program_id(0), (T - tokens) * H * GROUP, tl.num_programs(0)):
-        token, head = pair // (H * GROUP), pair % (H * GROUP)
-        token += tl.where(token < first_token, 0, tokens)
-        offset = token.to(tl.int64) * out_stride + tl.cast(head, tl.int64) * OUT_STRIDES[0]
-        tl.store(columns_ptr + offset, tl.where(is_planned, 0.0, float("nan")), columns < D)
+    value, span = tl.where(is_planned, 0.0, float("nan")), (T, first_token, tokens)
+    work.fill_unused(columns_ptr, columns < D, value, span, out_stride, H * GROUP, OUT_STRIDES[0])
