@@ -24,6 +24,8 @@ NARROW = ("gdn_decode_deferred_conv", "gdn_decode_attention_merge")
 NARROW += ("gdn_decode_prefixes_find", "gdn_decode_prefixes_arrange")  # they read only tables
 # These follow a kernel of ours, which writes none of that.
 READS_EARLY = "gdn_decode_moe_down", "gdn_decode_prefixes_join"
+# The projection behind these needs the L1 cache that their shared memory takes.
+KEEP_NEXT_OUT = "gdn_decode_deferred_kernel", "gdn_decode_verify_kernel"
 MOST_SHARED = {"cuda 12": 99 << 10, "cuda 8": 99 << 10, "hip": 48 << 10}
 ON_THE_OLDEST_TRITON = pytest.mark.skipif(
     not triton.__version__.startswith("3.6."), reason="CI runs it on Triton 3.6"
@@ -67,6 +69,7 @@ def test_every_schedule_compiles_to_sound_code(compiler, target, kind):
         allowed = 48 if kernel["name"].startswith(PREFILL) else allowed
         assert kind == "odd" or kernel["spilled"] <= allowed, kernel
         assert not kernel["serialised"], kernel
+        assert not (kernel["lets_next_in"] and kernel["name"].startswith(KEEP_NEXT_OUT)), kernel
         # While the previous kernel runs: no writes ever, and no reads without the promise.
         assert not kernel["acts_early"], kernel
         may_read = kernel["promised"] or kernel["name"].startswith(READS_EARLY)

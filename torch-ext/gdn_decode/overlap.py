@@ -14,6 +14,16 @@ def await_previous_kernel() -> None:
 
 
 @triton.jit
+def await_previous_and_keep_next_out() -> None:
+    """The same, for a kernel with much shared memory. The next one starts only once it has ended.
+
+    A processor takes that memory from its L1 cache, and returns it only when it is idle. Kernels
+    that overlap would keep it busy, and our projections are a quarter slower with so small a cache.
+    """
+    gdc_wait()
+
+
+@triton.jit
 def prefetch(base_ptr: tl.tensor, piece: tl.tensor, BYTES: tl.constexpr, wanted: tl.tensor) -> None:
     """Start to fetch an aligned piece into the L2 cache, on sm_90 or newer.
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ...delta_rule.conv import convolve, load_weights, load_window, shift_history
 from ...delta_rule.recurrence import delta_and_output, gates, is_live, locate, scalar_qk_factors
-from ...overlap import await_previous_kernel
+from ...overlap import await_previous_and_keep_next_out, await_previous_kernel
 from ..checkpoint import copy_head
 from ..entries import FASTEST_DECAY, excess, place, power_of_2, scaled_decay
 from ..products import pairs, products
@@ -141,7 +141,7 @@ def gdn_decode_deferred_kernel(
     lanes, rows, columns = tl.arange(0, PADDED_K), tl.arange(0, PADDED_V), tl.arange(0, 8)[:, None]
 
     if DEPENDENT_LAUNCH:
-        await_previous_kernel()
+        await_previous_and_keep_next_out()
     slot = tl.load(indices_ptr + token * indices_stride).to(tl.int64)
     ring = tl.load(ring_indices_ptr + token * ring_indices_stride).to(tl.int64)
     age = tl.maximum(tl.load(ages_ptr + token * ages_stride), 0)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ...bounds import within
 from ...delta_rule.recurrence import gates, is_live
-from ...overlap import await_previous_kernel
+from ...overlap import await_previous_and_keep_next_out
 from ..checkpoint import copy_head
 from ..entries import (
     FASTEST_DECAY,
@@ -146,7 +146,7 @@ def gdn_decode_verify_kernel(
     token, is_k = columns // 2, columns % 2 == 0
 
     if DEPENDENT_LAUNCH:
-        await_previous_kernel()
+        await_previous_and_keep_next_out()
     slot = tl.load(indices_ptr + row * indices_stride).to(tl.int64)
     ring = tl.load(ring_indices_ptr + row * ring_indices_stride).to(tl.int64)
     first = within(tl.load(starts_ptr + row * starts_stride), 0, tokens)
