@@ -5,6 +5,7 @@ import re
 import pytest
 
 from support import engines
+from support.driving import mtp
 from support.scoring import make_model
 
 pytestmark = engines.MARKS
@@ -18,11 +19,15 @@ STATE_BYTES = 32 * 128 * 128 * 4
 
 
 @pytest.fixture(scope="module")
-def report(tmp_path_factory):
+def model(tmp_path_factory):
     heads = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_hidden_layers": 4}
     # vLLM 0.36 sizes its cache by steps on unwritten memory, whose logits may be NaN. Unless the
     # vocabulary fills a block of its sampler, that can then pick a token which does not exist.
-    model = make_model(tmp_path_factory.mktemp("model"), vocab_size=1024, **heads)
+    return make_model(tmp_path_factory.mktemp("model"), vocab_size=1024, **heads)
+
+
+@pytest.fixture(scope="module")
+def report(model, tmp_path_factory):
     job = engines.Job(model, DEFAULT_CACHE | BUSY, {"GDN_DECODE_HEAD": "1"}, ["many_short_prompts"])
     return engines.Reports({"default": job}, tmp_path_factory.mktemp("engines"))("default")
 
@@ -40,3 +45,14 @@ def test_a_step_that_goes_back_to_vllm_fits_and_compiles_nothing(report):
 
 def test_the_heads_copies_fit_beside_a_cache_that_vllm_measured(report):
     assert re.search("screened head +on +it samples", report["log"]) and not report["head_compiled"]
+
+
+def test_rings_beside_a_cache_that_vllm_measured_serve_drafts(model, tmp_path_factory):
+    """Its warm-up runs more requests than its first, small cache has states for."""
+    options = DEFAULT_CACHE | {"max_num_seqs": 256} | mtp()
+    variables, scenarios = {"GDN_DECODE_DEFERRED_WRITES": "1"}, ["small_and_large_batches"]
+    job = engines.Job(model, options, variables, scenarios, "leave_room(1000)")
+    reports = engines.Reports({"mtp": job}, tmp_path_factory.mktemp("engines"))
+    assert reports("mtp")["rings_apart"] and "verify_kernel" in str(reports("mtp")["kernels"])
+    assert not re.findall("WARNING.*gdn-decode.*", reports("mtp")["log"])
+    assert reports.errors("mtp", scenarios[0]).mean() < 0.03  # stock's is about 0.012
