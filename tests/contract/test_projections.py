@@ -21,16 +21,16 @@ def asked(monkeypatch):
 
 
 def launches(engine, tokens=3):
-    """While it answers one request."""
+    """Of the kernel for few tokens, while it answers one request."""
     with mock.patch.object(gdn_decode, "fused_linear", wraps=gdn_decode.fused_linear) as spy:
         engine.add(engine.prompt(20), tokens)
         engine.run()
-    return spy.call_count
+    return sum(not call.kwargs["batched"] for call in spy.call_args_list)
 
 
 def test_decode_steps_are_ours_until_a_layer_computes_something_else(log):
     engine = Engine(enforce_eager=True, async_scheduling=False, use_replayssm=False)
-    assert re.search("projections +on +they take steps of up to 16 tokens", log())
+    assert re.search("projections +on +they take steps of up to 64 tokens", log())
     assert launches(engine) == 2 * 3 * 4  # steps after the prompt, layers, and launches
     first, second, attention = projections.SITES
     seen = []
@@ -63,6 +63,15 @@ def test_decode_steps_are_ours_until_a_layer_computes_something_else(log):
     assert engine.worst_error() < RIGHT
 
 
+def test_a_step_of_many_tokens_takes_the_batched_kernel():
+    engine = Engine(enforce_eager=True, async_scheduling=False)
+    with mock.patch.object(gdn_decode, "fused_linear", wraps=gdn_decode.fused_linear) as spy:
+        engine.add(engine.prompt(20), 2)
+        engine.run()
+    ways = {(len(call.args[0]), call.kwargs["batched"]) for call in spy.call_args_list}
+    assert ways == {(20, True), (1, False)} and engine.worst_error() < RIGHT
+
+
 @pytest.mark.skipif(tiny.RELEASE != "0.36", reason="one release shows it")
 @pytest.mark.parametrize("is_changed", [False, True])
 def test_on_unreviewed_code_they_run_only_if_they_match(log, is_changed):
@@ -81,7 +90,7 @@ def test_qwen3_next_and_its_drafter_leave_the_compiler_in_small_graphs(log, tmp_
     model = scoring.make_model(str(tmp_path), True, 0.7, torch.float16, **sizes)
     compiled = tiny.OPTIONS["compilation_config"] | {"mode": 2, "backend": "eager"}
     engine = Engine(model, compilation_config=compiled, async_scheduling=False, **mtp(1))
-    assert re.search("projections +on +they take steps of up to 16 tokens", log())
+    assert re.search("projections +on +they take steps of up to 64 tokens", log())
     with mock.patch.object(gdn_decode, "verify_tokens", wraps=gdn_decode.verify_tokens) as verify:
         assert launches(engine, 6) == 3 * 4 * 2  # steps, layers with the drafter's, and launches
     assert {"conv_state" in call.kwargs for call in verify.call_args_list} == {True}

@@ -10,6 +10,7 @@ import triton
 
 from gdn_decode import attention, deferred, moe
 from gdn_decode.attention import prefixes
+from gdn_decode.linear import batched
 from gdn_patch.measure.accuracy import error_limit
 from gdn_patch.measure.record import Rows
 from support.envs import environ_without_interpreter
@@ -99,7 +100,8 @@ def test_a_kernel_that_does_not_build_has_written_nothing(case, monkeypatch):
     for launcher, kernel in ((each, k) for each in case.record.launchers for k in each.kernels):
         if DEVICE == "cpu" and kernel is deferred.launcher.kernel:
             continue  # the interpreter builds nothing ahead, so the conv would have run
-        if DEVICE == "cpu" and launcher in (attention.launcher, prefixes.launcher, moe.launcher):
+        several = attention.launcher, prefixes.launcher, moe.launcher, batched.launcher
+        if DEVICE == "cpu" and launcher in several:
             continue  # likewise
         x = case.arguments(2)
         before = cloned(x)

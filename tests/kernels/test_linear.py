@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from gdn_decode import decode_step, fused_linear, linear, reference
 from gdn_decode.launch import gpu_of
+from gdn_decode.linear.batched import schedules as batching
 from gdn_decode.linear.call import FP8
 from gdn_decode.linear.schedules import TOKENS, Schedule
 from gdn_patch.measure.linear.layer import Inputs, Layer
@@ -26,10 +27,13 @@ def tensor(values, dtype=BF16):
     return torch.tensor(values, dtype=FP32, device=DEVICE).to(dtype)
 
 
-def arguments(layer=SMALL, number=INWARD, batch=2):
+either_kernel = pytest.mark.parametrize("batched", [False, True], ids=["few", "batched"])
+
+
+def arguments(layer=SMALL, number=INWARD, batch=2, batched=False):
     inputs = Inputs(layer, DEVICE)
     x = inputs.matrix(*layer.matrices[number]) | inputs.beside_the_weights(number, batch)
-    return x | {"prefetch_weights": False}
+    return x | {"prefetch_weights": False, "batched": batched}
 
 
 def exact(x):
@@ -47,7 +51,8 @@ def assert_right(x):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("function", [fused_linear, reference.fused_linear])
-def test_a_worked_example(function, dtype):
+@either_kernel
+def test_a_worked_example(function, dtype, batched):
     """x has the rms 2, so the norm gives [1, -2]. Then the gate is 3, and the up projection -1."""
     found = function(
         tensor([[1, -3]], dtype),
@@ -58,35 +63,43 @@ def test_a_worked_example(function, dtype):
         residual=tensor([[10]], dtype),
         residual_addend=tensor([[-2]], dtype),
         out=tensor([[0]], FP32),
+        batched=batched,
     )
     assert found.item() == pytest.approx(8 - 3 * 0.9525741, rel=1e-5)
 
 
 @needs_fp8
-def test_every_fp8_number_is_read_exactly_with_its_blocks_scale():
+@either_kernel
+def test_every_fp8_number_is_read_exactly_with_its_blocks_scale(batched):
     codes = torch.arange(256, device=DEVICE, dtype=torch.uint8)
     weight = torch.zeros(256, 256, dtype=torch.uint8, device=DEVICE)
     weight[:, 5] = weight[:, 200] = codes.masked_fill(codes & 127 == 127, 0)  # without the NaNs
     x, scale = tensor([[0] * 256] * 2), tensor([[1, 2], [4, 8]], FP32)
     x[0, 5] = x[1, 200] = 1
-    found = fused_linear(x, weight.view(FP8), weight_scale=scale, out=x.float())
+    found = fused_linear(x, weight.view(FP8), weight_scale=scale, out=x.float(), batched=batched)
     assert torch.equal(found, weight.view(FP8)[:, 5].float() * scale.T.repeat_interleave(128, 1))
 
 
+@either_kernel
 @given(st.data())
-def test_any_shape_and_schedule_matches_float64(data):
+def test_any_shape_and_schedule_matches_float64(batched, data):
     def pick(*values):
         return data.draw(st.sampled_from(values))
 
     if ON_GPU:  # where each new call compiles for seconds
         layer, schedule = Layer(528, 150, 72, 37, gates=6), Schedule(16, 4, 32, 5, True, 128)
     else:
-        fp8, sizes = pick(False, True), st.integers(1, 40)
+        # An error is relative to its row, and a row of one number may lie near zero.
+        fp8, sizes = pick(False, True), st.integers(3, 40)
         C, core, inner = (pick(128, 384) if fp8 else data.draw(st.integers(8, 200)) for _ in "123")
         layer = Layer(C, data.draw(sizes), core, inner, 1, pick(BF16, FP16), fp8, data.draw(sizes))
         schedule = Schedule(pick(64, 128), pick(1, 2), pick(32, 64), pick(1, 3))
-    x = arguments(layer, pick(INWARD, OUTWARD, GATED, DOWN), data.draw(st.integers(1, 16)))
-    with linear.launcher.held_to(schedule._replace(dependent_launch=False)):
+    launcher, tokens = linear.launcher, st.integers(1, 64 if batched else 16)
+    if batched:
+        sizes = (64, 64, 4, 8, 132) if ON_GPU else (pick(32, 128), pick(64, 256), 4, 1, pick(1, 9))
+        launcher, schedule = linear.batched.launcher, batching.Schedule(*sizes)
+    x = arguments(layer, pick(INWARD, OUTWARD, GATED, DOWN), data.draw(tokens), batched)
+    with launcher.held_to(schedule._replace(dependent_launch=False)):
         assert_right(x)
 
 
@@ -96,29 +109,45 @@ def test_rows_too_long_to_unroll(fp8):
         assert_right(arguments(Layer(2688, 5, fp8=fp8, gates=2), batch=7))
 
 
-def test_weights_are_read_where_they_lie():
-    x = arguments()
+@pytest.mark.parametrize(
+    ("layer", "number"), [(Layer(8320, 5, gates=2), INWARD), (Layer(24, core=384), OUTWARD)]
+)
+def test_a_batched_calls_workspace_may_hold_anything_and_must_be_large_enough(layer, number):
+    x = arguments(layer, number, 3, batched=True)
+    workspace = linear.new_workspace(x["x"], x["weight"]).fill_(torch.nan)
+    assert_right(x | {"workspace": workspace})
+    assert not workspace.isnan().all()
+    with pytest.raises(ValueError, match="new_workspace"):
+        fused_linear(**x, workspace=workspace[1:])
+
+
+@either_kernel
+def test_weights_are_read_where_they_lie(batched):
+    x = arguments(batched=batched)
     wide = x["weight"].new_full((len(x["weight"]), SMALL.C + 3), torch.nan)
     x["weight"] = wide[:, 1:-2].copy_(x["weight"])
     assert_right(x | {"x": shifted(x["x"])})
 
 
-def test_fp16_that_is_large_before_the_norm_stays_in_range():
-    x = arguments(replace(SMALL, dtype=FP16), GATED)
+@either_kernel
+def test_fp16_that_is_large_before_the_norm_stays_in_range(batched):
+    x = arguments(replace(SMALL, dtype=FP16), GATED, batched=batched)
     assert_right(x | {"x": x["x"].sign() * 60000, "norm_weight": x["norm_weight"].abs() + 1})
 
 
 @pytest.mark.parametrize("batch", [2, 3, 9])
 @pytest.mark.parametrize("spoilt", [torch.nan, torch.inf])
-def test_a_padding_row_of_any_content_touches_no_other(batch, spoilt):
-    x = arguments(batch=batch)
+@either_kernel
+def test_a_padding_row_of_any_content_touches_no_other(batch, spoilt, batched):
+    x = arguments(batch=batch, batched=batched)
     clean = fused_linear(**x).clone()
     x["x"][-1] = spoilt
     assert same_bits(fused_linear(**x)[:-1], clean[:-1])
 
 
-def test_the_residual_may_be_the_output():
-    x = arguments(number=OUTWARD)
+@either_kernel
+def test_the_residual_may_be_the_output(batched):
+    x = arguments(replace(SMALL, core=256), OUTWARD, batched=batched)
     assert_right(x | {"out": x["residual"]})
 
 
@@ -129,7 +158,8 @@ def test_no_tokens_give_no_rows():
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        (lambda x: {"x": x["x"].repeat(9, 1)}, "at most 16 tokens, got 18"),
+        (lambda x: {"x": x["x"].repeat(9, 1)}, "at most 16 tokens, got 18. `batched=True`"),
+        (lambda x: {"x": x["x"].repeat(33, 1), "batched": True}, "at most 64 tokens, got 66$"),
         (lambda x: {"x": x["x"].float()}, "`x`"),
         (lambda x: {"weight": x["weight"].half()}, "`weight`"),
         (lambda x: {"weight": x["weight"].T}, "`weight`"),
@@ -162,9 +192,9 @@ def test_triton_still_compiles_after_a_failure_in_its_threads():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("tokens", [*TOKENS, 32, 64])
 def test_it_is_as_close_to_float64_as_a_norm_a_product_and_an_activation_apart(tokens):
-    x = arguments(Layer(), GATED, tokens)
+    x = arguments(Layer(), GATED, tokens, batched=tokens > 16)
     normed = torch.rms_norm(x["x"].float(), [Layer.C], 1 + x["norm_weight"].float(), 1e-6)
     gate, up = (normed.bfloat16() @ x["weight"].T).float().chunk(2, 1)
     apart, expected = (torch.nn.functional.silu(gate) * up).bfloat16(), exact(x)["out"]
@@ -185,8 +215,9 @@ def test_a_replayed_chain_gives_the_bits_of_launches_that_wait(layer, promised):
     """Each launch reads what the last wrote, and overwrites what an earlier one read."""
     inputs = Inputs(layer, DEVICE)
     matrices = [inputs.matrix(*sides) | {"prefetch_weights": promised} for sides in layer.matrices]
-    for tokens in (1, 4, 11):
+    for tokens in (1, 4, 11, 24, 64):
         calls = [inputs.beside_the_weights(n, tokens) | each for n, each in enumerate(matrices)]
+        calls = [call | {"batched": tokens > 16} for call in calls]
         inward, outward, gated, down = calls
         hidden, stream, starts = (
             inward["x"],
@@ -218,12 +249,13 @@ def test_a_replayed_chain_gives_the_bits_of_launches_that_wait(layer, promised):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 4])
+@pytest.mark.parametrize("tokens", [1, 4, 24])
 def test_a_step_that_loads_its_state_behind_a_projection_misses_no_write(tokens):
     """One state for all the layers, so each step reads what the last one wrote."""
     layer = Layer(1024, inner=0)
     inward, outward = (
-        arguments(layer, number, tokens) | {"prefetch_weights": True} for number in range(2)
+        arguments(layer, number, tokens, tokens > 16) | {"prefetch_weights": True}
+        for number in range(2)
     )
     core = step.RECORD.arguments(step.WITH_NORM, step.Layer(16, 32), tokens, DEVICE)
     qkv, z = inward["out"].split(core["mixed_qkv"].shape[1], 1)

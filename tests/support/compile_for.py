@@ -12,6 +12,8 @@ import tempfile
 import triton
 
 from gdn_decode import linear
+from gdn_decode.linear import batched
+from gdn_decode.linear.batched.schedules import TOKENS as BATCHED_TOKENS
 from gdn_decode.linear.schedules import TOKENS
 from gdn_decode.schedule import Gpu
 from gdn_patch.measure.compile_ahead import compile_variant, pretend_to_have
@@ -59,6 +61,7 @@ def facts(kernel, launch, is_real):
         "shared": kernel.metadata.shared,
         "wide_loads": bool(LOAD_OF_16_BYTES.search(code)),
         "waits": bool(wait) == ("launch_pdl" in options),
+        "lets_next_in": "launch_dependents" in code,
         "loads_early": "ld.global" in early,
         "acts_early": bool(re.search(r"st\.global|atom\.|launch_dependents", early)),
     }
@@ -71,6 +74,7 @@ def compile_all(backend, arch, kind):
     triton.knobs.compilation.disable_line_info = arch != "90"
     is_thorough = arch == "90" or os.environ.get("ALL_SHORTLISTS")
     linear.TOKENS = TOKENS if is_thorough else (2, TOKENS[-1])  # each takes seconds
+    batched.TOKENS = BATCHED_TOKENS if is_thorough else BATCHED_TOKENS[-1:]
     for record in RECORDS:
         layers = [record.layers.odd] if kind == "odd" else record.layers.real
         for variant in record.variants:
@@ -85,7 +89,7 @@ def compile_all(backend, arch, kind):
 
 def count_fitting(arch, model, *operations):
     """Of each shortlist, until there are two."""
-    linear.TOKENS = TOKENS
+    linear.TOKENS, batched.TOKENS = TOKENS, BATCHED_TOKENS
     pretend_to_have(gpu := Gpu("cuda", int(arch), 32))
     triton.knobs.compilation.disable_line_info = True
 

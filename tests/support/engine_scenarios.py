@@ -206,7 +206,7 @@ def main(job, result):
     driver = Driver(vllm.LLM(job["model"], **job["options"]).llm_engine)
     at_start = compiled_variants()
     speculation_at_start = compiled_variants(["verify", "fold"])
-    others = ("attention", "moe", "linear", "head")
+    others = ("attention", "moe", "linear", "batched", "head")
     others_at_start = {name: compiled_variants([name]) for name in others}
     report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config

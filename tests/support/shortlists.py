@@ -19,7 +19,7 @@ MODELS = {
     ),
 }
 _OF_THE_GDN_LAYER = "packed", "step", "tokens", "prefill", "verify", "deferred"
-SERVED = ops.records([*_OF_THE_GDN_LAYER, "attention", "prefixes", "moe", "linear"])
+SERVED = ops.records([*_OF_THE_GDN_LAYER, "attention", "prefixes", "moe", "linear", "batched"])
 
 
 def shortlists(gpu: Gpu, model):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gdn_decode import fused_linear
+from gdn_decode.linear.call import MOST_TOKENS
 
 from ... import linear_layer
 from ...hosts.vllm import names
@@ -69,7 +70,7 @@ class Stack:
             self.matrices.append([linear_layer.read(x, stock.row.fp8_linears) for x in linears])
         self.rival = linear_layer.rival_of(self.built[0].inward)
 
-    def workload(self, batch: int) -> Workload:
+    def workload(self, batch: int, is_batched: bool) -> Workload:
         layer, inputs = self.layer, Inputs(self.layer, "cuda")
         calls = [inputs.beside_the_weights(number, batch) for number in range(len(layer.matrices))]
         hidden, residual, core = (inputs.normal(batch, n) for n in (layer.C, layer.C, layer.core))
@@ -77,13 +78,13 @@ class Stack:
         def mix(projected: Tensor) -> Tensor:
             return torch.neg(projected[:, : layer.core], out=core)
 
-        def ours() -> None:
+        def ours(batched: bool) -> None:
             for place, matrices in enumerate(self.matrices):
                 x = hidden
                 for number, (call, matrix) in enumerate(zip(calls, matrices, strict=True)):
                     if self.built and layer.ranks > 1 and number in (0, 2):
                         x, _ = self.built[place].norms[number // 2](x, residual)
-                    given: Arguments = {**call, **matrix, "x": x}
+                    given: Arguments = {**call, **matrix, "x": x, "batched": batched}
                     x = fused_linear(**given)
                     x = x if number else mix(x)
 
@@ -94,7 +95,9 @@ class Stack:
                     if layer.inner:
                         built.mlp(_normed(built, 1, x, residual))
 
-        runs: dict[str, Callable[[], object]] = {"ours": ours}
+        runs: dict[str, Callable[[], object]] = {"ours": partial(ours, is_batched)}
+        if is_batched and batch <= MOST_TOKENS:
+            runs["unbatched"] = partial(ours, False)
         return Workload(runs | ({"stock": stock} if self.built else {}), len(self.matrices))
 
 

@@ -20,6 +20,7 @@ NAMES = (
     "prefixes",
     "moe",
     "linear",
+    "batched",
     "head",
 )
 

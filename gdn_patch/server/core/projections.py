@@ -2,21 +2,45 @@
 
 import math
 import os
+from typing import NamedTuple
 
 from ... import settings
 from ...calibration.needs import Need, Turn, unless_known
-from ...own_kernels import Gpu, Ranges, kernels
+from ...own_kernels import Gpu, kernels
 from ...verdicts import NO_FIGURES, UNMEASURED, Verdict
 from ..states import STATES
 
 SWITCH = settings.PROJECTIONS
-TOKENS = kernels.linear.schedules.TOKENS
+_FEW, _MANY = kernels.linear.schedules.TOKENS, kernels.linear.batched.schedules.TOKENS
+TOKENS = sorted({*_FEW, *_MANY})
 # Figures are for a layer that is not compiled. A compiled one is harder to beat, so there we take
 # only the sizes at which our lead is wide.
 MOST_IF_COMPILED = 4
 
 _PROJECTIONS = kernels.linear.schedules.PROJECTIONS
+_BATCHED = kernels.linear.batched.schedules.BATCHED
 _HOW_ON = f"on: `tune`, or {SWITCH}=1"
+
+
+class Wins(NamedTuple):
+    """Among TOKENS. A step goes by the smallest that holds it, whose kernel it would run."""
+
+    sizes: tuple[int, ...] = ()
+    batched: tuple[int, ...] = ()  # of those
+
+    def takes(self, tokens: int) -> bool:
+        return _size_for(tokens) in self.sizes
+
+    def batches(self, tokens: int) -> bool:
+        return _size_for(tokens) in self.batched
+
+    def __str__(self) -> str:
+        has_gaps = list(self.sizes) != TOKENS[: len(self.sizes)]
+        return f"{'some ' * has_gaps}steps of up to {self.sizes[-1]} tokens"
+
+
+def _size_for(tokens: int) -> int | None:
+    return next((size for size in TOKENS if 0 < tokens <= size), None)
 
 
 def is_asked() -> bool:
@@ -25,25 +49,24 @@ def is_asked() -> bool:
 
 def wins_at(
     shape: "kernels.linear.schedules.Shape", rival: str, gpu: Gpu, is_compiled: bool = False
-) -> Ranges[bool]:
-    """By tokens. A step is ours only if the kernel that it would run has won."""
-    timed = _PROJECTIONS.compared_with(shape, gpu, rival)
+) -> Wins:
+    """Where both kinds of kernel won, the batched one has beaten the other too."""
     trusted = MOST_IF_COMPILED if is_compiled else math.inf
-    wins = [(n, is_asked() or bool(timed and timed.at(n) and n <= trusted)) for n in TOKENS]
-    return Ranges([*wins, (math.inf, False)])
-
-
-def _taken(wins: Ranges[bool]) -> str:
-    most = max(limit for limit, ours in wins if ours)
-    has_gaps = any(limit < most and not ours for limit, ours in wins)
-    return f"{'some ' * has_gaps}steps of up to {most} tokens"
+    few, batched = (
+        {n for n in sizes if n <= trusted and timed and timed.at(n)}
+        for variant, sizes in ((_PROJECTIONS, _FEW), (_BATCHED, _MANY))
+        for timed in [variant.compared_with(shape, gpu, rival)]
+    )
+    if is_asked():
+        few, batched = {*_FEW}, batched | {*_MANY}.difference(_FEW)
+    return Wins(tuple(sorted(few | batched)), tuple(sorted(batched)))
 
 
 def verdict(
     shape: "kernels.linear.schedules.Shape", rival: str, gpu: Gpu, is_compiled: bool = False
 ) -> Verdict:
-    if True in (wins := wins_at(shape, rival, gpu, is_compiled)).values:
-        return Verdict("on", f"they take {_taken(wins)}", f"off: {SWITCH}=0")
+    if (wins := wins_at(shape, rival, gpu, is_compiled)).sizes:
+        return Verdict("on", f"they take {wins}", f"off: {SWITCH}=0")
     if _PROJECTIONS.compared_with(shape, gpu, rival):
         return Verdict("off", UNMEASURED, f"on: {SWITCH}=1")
     return Verdict("off", f"{NO_FIGURES} and these sizes", _HOW_ON)
@@ -61,14 +84,19 @@ def forecast(
         return verdict(shape, rival, gpu, is_compiled)
     rivals = [rival for entry in _PROJECTIONS.figures(shape, gpu) for rival in entry.hosts]
     for rival in (*rivals, "a kernel whose layout they read"):
-        if True in (wins := wins_at(shape, rival, gpu, is_compiled)).values:
-            return Verdict("undecided", f"they take {_taken(wins)} if the layers get {rival}")
+        if (wins := wins_at(shape, rival, gpu, is_compiled)).sizes:
+            return Verdict("undecided", f"they take {wins} if the layers get {rival}")
     return Verdict("off", UNMEASURED if rivals else f"{NO_FIGURES} and these sizes", _HOW_ON)
 
 
-def needs(shape: "kernels.linear.schedules.Shape", gpu: Gpu) -> list[Need]:
-    if rival := _rival(shape):
-        return unless_known("linear", [_PROJECTIONS], shape, gpu, rival, Turn.LARGE_GAIN)
-    if _PROJECTIONS.key(shape, gpu) in kernels.tuning.users() or not gpu.reads_fp8:
-        return []
-    return unless_known("linear", [_PROJECTIONS], shape, gpu, None, Turn.SLOW_PEER)
+def needs(shape: "kernels.linear.schedules.Shape", gpu: Gpu, is_compiled: bool) -> list[Need]:
+    operations: dict[str, kernels.schedule.Variant] = {"linear": _PROJECTIONS}
+    if not is_compiled:
+        operations["batched"] = _BATCHED
+    rival, found = _rival(shape), []
+    for name, variant in operations.items():
+        if rival:
+            found += unless_known(name, [variant], shape, gpu, rival, Turn.LARGE_GAIN)
+        elif gpu.reads_fp8 and variant.key(shape, gpu) not in kernels.tuning.users():
+            found += unless_known(name, [variant], shape, gpu, None, Turn.SLOW_PEER)
+    return found

@@ -41,10 +41,15 @@ class Parts(NamedTuple):
     inward: Matrix
     gates: Tensor | None  # the small projection of a GDN layer
     outward: Matrix
-    mlp: tuple[Matrix, Matrix] | None  # None for experts
+    mlp: tuple[Matrix, ...]  # gate and up, then down. Empty for experts.
     rival: str
     is_split: bool  # over ranks
     sums_ranks: bool  # else the next norm does
+    is_batched: bool = False  # in this step
+
+    def project(self, matrix: Matrix, x: Tensor, **fused: Any) -> Tensor:
+        options: Matrix = matrix | fused | {"prefetch_weights": True, "batched": self.is_batched}
+        return kernels.fused_linear(x, **options)
 
 
 def linears_of(mixer: Any) -> tuple[Any, Any, Any]:
@@ -82,7 +87,7 @@ def read(layer: Any, fp8_kernels: tuple[str, ...]) -> Parts:
     gates, gates_scale = matrix(small).values() if small else (None, None)
     if gates_scale is not None:
         raise UnreadableError("it does not read a quantised in_proj_ba")
-    mlp = None
+    mlp: tuple[Matrix, ...] = ()
     if not hasattr(layer.mlp, "experts"):
         require_class(layer.mlp, *names.SHARED_EXPERTS)
         require_class(layer.mlp.act_fn, "SiluAndMul")
@@ -130,26 +135,24 @@ def between_projections(
         core.follows_our_projection = False
 
 
-def _project(matrix: Matrix, x: Tensor, **fused: Any) -> Tensor:
-    return kernels.fused_linear(x, **matrix, **fused, prefetch_weights=True)
-
-
 def _norm(module: Any) -> dict[str, Any]:
     return {"norm_weight": module.weight, "norm_eps": module.variance_epsilon}
 
 
 def _mixed(parts: Parts, mix: Mix, x: Tensor, **fused: Any) -> Tensor:
     gates = None if parts.gates is None else x.new_empty(len(x), len(parts.gates))
-    return mix(_project(parts.inward, x, side_weight=parts.gates, side_out=gates, **fused), gates)
+    projected = parts.project(parts.inward, x, side_weight=parts.gates, side_out=gates, **fused)
+    return mix(projected, gates)
 
 
-def _through_mlp(mlp: tuple[Matrix, Matrix], x: Tensor, **fused: Any) -> Tensor:
-    return _project(mlp[1], _project(mlp[0], x, activation="silu_mul", **fused))
+def _through_mlp(parts: Parts, x: Tensor, **fused: Any) -> Tensor:
+    gate_up, down = parts.mlp
+    return parts.project(down, parts.project(gate_up, x, activation="silu_mul", **fused))
 
 
 @functools.cache
 def _zeros(columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros(kernels.linear.schedules.MOST_TOKENS, columns, dtype=dtype, device=device)
+    return torch.zeros(kernels.linear.call.MOST_BATCHED, columns, dtype=dtype, device=device)
 
 
 def _run_split(
@@ -162,9 +165,9 @@ def _run_split(
         return ranks.tensor_model_parallel_all_reduce(x) if parts.sums_ranks else x
 
     _, x, stream = layer.input_layernorm.forward_fused(hidden, residual, None)
-    hidden = summed(_project(parts.outward, _mixed(parts, mix, x)))
+    hidden = summed(parts.project(parts.outward, _mixed(parts, mix, x)))
     _, x, stream = layer.post_attention_layernorm.forward_fused(hidden, stream, None)
-    return summed(_through_mlp(parts.mlp, x)) if parts.mlp else layer.mlp(x), stream
+    return summed(_through_mlp(parts, x)) if parts.mlp else layer.mlp(x), stream
 
 
 def run(
@@ -175,9 +178,9 @@ def run(
     if residual is None:  # so that the first layer needs no kernels of its own
         residual = _zeros(hidden.shape[1], hidden.dtype, hidden.device)[: len(hidden)]
     mixed = _mixed(parts, mix, hidden, x_addend=residual, **_norm(layer.input_layernorm))
-    stream = _project(parts.outward, mixed, residual=hidden, residual_addend=residual)
+    stream = parts.project(parts.outward, mixed, residual=hidden, residual_addend=residual)
     if parts.mlp:
-        return _through_mlp(parts.mlp, stream, **_norm(layer.post_attention_layernorm)), stream
+        return _through_mlp(parts, stream, **_norm(layer.post_attention_layernorm)), stream
     return layer.mlp(layer.post_attention_layernorm(stream)), stream
 
 

@@ -116,7 +116,7 @@ def _plain_if_ours(model: Any, positions: Tensor) -> Function | None:
         for layer in layers:
             if not (site := SITES[layer]).rival:
                 raise UnreadableError(site.why_not)
-            if is_new and True in site.wins.values:
+            if is_new and site.wins.sizes:
                 _rehearse(layer, like, positions)
         plain = _plain(model, parts)
     except (UnreadableError, ValueError) as why:

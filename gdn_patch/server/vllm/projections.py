@@ -14,11 +14,12 @@ from ...calibration.needs import Need
 from ...features import PROJECTIONS
 from ...hosts.vllm import names
 from ...linear_layer import UnreadableError
-from ...own_kernels import Gpu, Ranges, always, kernels
+from ...own_kernels import Gpu, kernels
 from ...verdicts import UNDECIDED, Verdict
 from .. import checks, patching, plugins
 from ..checks import CHECKS
 from ..core import projections as policy
+from ..core.projections import Wins
 from ..fallback import attempt
 from ..graphs import in_capture
 from ..patching import Function
@@ -35,11 +36,11 @@ class _Site:
     config: Any
     is_decided: bool = False  # at its first call
     rival: str = ""
-    wins: Ranges[bool] = field(default_factory=lambda: always(False))
+    wins: Wins = field(default_factory=Wins)
     why_not: str = "vLLM runs these layers another way"  # where there is no rival
 
     def leave(self, why: Exception) -> None:
-        self.rival, self.wins, self.why_not = "", always(False), str(why)
+        self.rival, self.wins, self.why_not = "", Wins(), str(why)
 
 
 SITES: "weakref.WeakKeyDictionary[Any, _Site]" = weakref.WeakKeyDictionary()  # by layer
@@ -102,11 +103,11 @@ def _decide(site: _Site, layer: Any, like: Tensor) -> None:
         raise UnreadableError(shape)
     parts = read(layer)
     wins = policy.wins_at(shape, parts.rival, gpu, _is_compiled(site.config))
-    if True in wins.values:
-        try:
-            decoder_layer.compile_for(layer, parts, like)
-        except ValueError as error:
-            raise UnreadableError(f"they do not cover this layer: {error}") from error
+    try:
+        for is_batched in set(map(wins.batches, wins.sizes)):
+            decoder_layer.compile_for(layer, parts._replace(is_batched=is_batched), like)
+    except ValueError as error:
+        raise UnreadableError(f"they do not cover this layer: {error}") from error
     site.rival, site.wins = parts.rival, wins
 
 
@@ -120,11 +121,13 @@ def parts_if_ours(stock: Function, layer: Any, hidden: Tensor, positions: Tensor
         if not (site.is_decided or is_captured):
             site.is_decided = True
             _decide(site, layer, hidden)
-        if True not in site.wins.values or not CHECKS.allows(PROJECTIONS, site, hidden, compare):
+        if not site.wins.sizes or not CHECKS.allows(PROJECTIONS, site, hidden, compare):
             return None
-        if not (len(hidden) and site.wins.at(len(hidden)) and (is_captured or policy.is_asked())):
+        if not (site.wins.takes(len(hidden)) and (is_captured or policy.is_asked())):
             return None
-        return None if plugins.changed(PROJECTIONS, {"forward": stock}) else read(layer)
+        if plugins.changed(PROJECTIONS, {"forward": stock}):
+            return None
+        return read(layer)._replace(is_batched=site.wins.batches(len(hidden)))
     except UnreadableError as why:
         site.leave(why)
         return None
@@ -153,7 +156,9 @@ def install(model: ModuleType) -> None:
 
 
 def needs(start: Start, gpu: Gpu) -> list[Need]:
-    return [] if isinstance(shape := _shape(start.config, gpu), str) else policy.needs(shape, gpu)
+    if isinstance(shape := _shape(start.config, gpu), str):
+        return []
+    return policy.needs(shape, gpu, _is_compiled(start.config))
 
 
 def decide(start: Start, gpu: Gpu | None) -> Verdict | None:
@@ -169,7 +174,7 @@ def decide(start: Start, gpu: Gpu | None) -> Verdict | None:
     ours = [
         site for site in SITES.values() if site.config.model_config is start.config.model_config
     ]
-    site = max(ours, key=lambda x: (True in x.wins.values, x.is_decided), default=_Site(None))
+    site = max(ours, key=lambda x: (bool(x.wins.sizes), x.is_decided), default=_Site(None))
     if not site.rival:
         return Verdict("off", site.why_not, warns=policy.is_asked())
     return policy.verdict(shape, site.rival, gpu, _is_compiled(start.config))

@@ -6,10 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from ...features import PROJECTIONS
-from ...own_kernels import Ranges
 from ..checks import comparison
 from ..checks.comparison import Draw, Results
-from ..core.projections import TOKENS
+from ..core.projections import Wins
 from ..patching import Function
 from ..states import STATES
 from . import decoder_layer, host
@@ -44,7 +43,7 @@ def rehearse(mix: Function, parts: Parts, like: Tensor, positions: Tensor) -> No
 
 
 def compare(
-    stock: Function, layer: Any, parts: Parts, like: Tensor, positions: Tensor, wins: Ranges[bool]
+    stock: Function, layer: Any, parts: Parts, like: Tensor, positions: Tensor, wins: Wins
 ) -> None:
     """The first layer takes every size."""
     rehearse(decoder_layer.between_projections, parts, like, positions)
@@ -61,15 +60,16 @@ def compare(
             return core
 
         if is_ours:
-            terms = decoder_layer.run(alone, parts, mix, hidden, residual)
+            sized = parts._replace(is_batched=wins.batches(tokens))
+            terms = decoder_layer.run(alone, sized, mix, hidden, residual)
         else:
             mixer = _OnlyLinears(parts.mixer, mix=mix)
             overlay = Overlay(alone, linear_attn=mixer, self_attn=mixer)
             terms = stock(overlay, hidden_states=hidden, residual=residual, positions=positions)
         return found | dict(zip(("the MLP", "the residual"), terms, strict=True))
 
-    won = [tokens for tokens in TOKENS if wins.at(tokens)]
-    sizes = itertools.product(won[:1] if PROJECTIONS.name in STATES.passed else won, (True, False))
-    matrices = parts.inward, parts.outward, *(parts.mlp or ())
+    won = wins.sizes[:1] if PROJECTIONS.name in STATES.passed else wins.sizes
+    sizes = itertools.product(won, (True, False))
+    matrices = parts.inward, parts.outward, *parts.mlp
     tolerance = max(comparison.tolerance_for(matrix["weight"].dtype) for matrix in matrices)
     comparison.compare(run, sizes, like.device, tolerance=tolerance)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from ..launch import Launch, Launcher, Plan
-from ..layout import row_stride
 from ..schedule import SMALLEST_DOT, Gpu
-from . import reference
-from .call import FP8, Call, check, check_addresses
+from . import batched as batching
+from .call import FP8, MOST_TOKENS, Call, check, check_addresses, kernel_arguments
 from .kernel import gdn_decode_linear_kernel
+from .reference import on_cpu
 from .schedules import PROJECTIONS, TOKENS, Schedule
 from .tiles import Tile
 
@@ -60,11 +60,10 @@ def _when_to_divide(call: Call) -> str:
 
 
 def _plan(gpu: Gpu, call: Call) -> Plan:
-    check(call, gpu)
-    (T, K), N, weight, side = call.x.shape, call.out.shape[1], call.weight, call.side_weight
+    check(call, gpu, MOST_TOKENS)
+    known, weight, side = kernel_arguments(call), call.weight, call.side_weight
     is_aligned = all(map(_is_aligned, (call.x, call.x_addend, weight, call.norm_weight, side)))
-    ladder = PROJECTIONS.for_matrix(len(weight), K, weight.dtype, gpu)
-    scale_strides = (0, 0) if call.weight_scale is None else call.weight_scale.stride()
+    ladder = PROJECTIONS.for_matrix(len(weight), known["K"], weight.dtype, gpu)
 
     def launch(tokens: int) -> Launch:
         schedule = _spread(ladder.at(tokens), tokens, len(weight), gpu)
@@ -74,39 +73,18 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
             narrow = schedule._replace(depth=32) if weight.dtype == FP8 else schedule
             side_tile = _tile(narrow, tokens, side, is_aligned)
         overlap = "load" if call.prefetch_weights else "prefetch"
-        arguments = dict(
-            T=T,
-            N=N,
-            side_rows=(side_rows := 0 if side is None else len(side)),
-            x_stride=row_stride(call.x),
-            x_addend_stride=row_stride(call.x_addend),
-            residual_stride=row_stride(call.residual),
-            residual_addend_stride=row_stride(call.residual_addend),
-            out_stride=row_stride(call.out),
-            side_stride=row_stride(call.side_out),
-            K=K,
-            STRIDES=(row_stride(weight), *scale_strides),
-            SIDE_STRIDES=(row_stride(side),),
-            NORM=_when_to_divide(call),
-            IS_GATED=bool(call.activation),
-            TILE=tile,
-            SIDE_TILE=side_tile,
-            OVERLAP=overlap if schedule.dependent_launch else "",
-        )
+        every = known | dict(NORM=_when_to_divide(call), TILE=tile, SIDE_TILE=side_tile)
+        every["OVERLAP"] = overlap if schedule.dependent_launch else ""
         rows = tile.rows // tile.fold
-        programs = -(-len(weight) // rows) - (-side_rows // rows)
-        return Launch(schedule, programs if T else 0, arguments)
+        programs = -(-len(weight) // rows) - (-known["side_rows"] // rows)
+        return Launch.of(gdn_decode_linear_kernel, schedule, programs if known["T"] else 0, every)
 
-    chosen = launch(next(tokens for tokens in TOKENS if tokens >= T))
+    chosen = launch(next(tokens for tokens in TOKENS if tokens >= known["T"]))
     return Plan(chosen, list(map(launch, TOKENS)), compiles_slowly=True)
 
 
-def _on_cpu(call: Call) -> None:
-    reference.fused_linear(**call._asdict())
-
-
 launcher = Launcher(
-    "fused_linear", gdn_decode_linear_kernel, Call, _plan, _on_cpu, written=("out", "side_out")
+    "fused_linear", gdn_decode_linear_kernel, Call, _plan, on_cpu, written=("out", "side_out")
 )
 
 
@@ -126,8 +104,9 @@ def fused_linear(
     side_weight: Tensor | None = None,
     side_out: Tensor | None = None,
     prefetch_weights: bool = False,
+    batched: bool = False,
 ) -> Tensor:
-    """activation(norm(x) @ weight.T) + residual, for up to 16 tokens.
+    """activation(norm(x) @ weight.T) + residual, for up to 16 tokens, or 64 if `batched`.
 
     The normed x is rounded to x's dtype, also beside FP8 weights. The order of summation depends
     on the number of tokens. The last axis of each tensor must be dense, apart from the scales'.
@@ -141,7 +120,7 @@ def fused_linear(
             up projection. The output then has N / 2 columns.
         residual: like the output. It may be `out` itself.
         out: [T, N], which must not overlap x. None allocates one of x's dtype.
-        workspace: never touched, as the kernel needs no scratch memory.
+        workspace: from `new_workspace`, and used only if `batched`. None allocates one then.
         x_addend: like x, and added to it first. With `residual_addend`, this serves a model that
             hands on its residual stream as two terms.
         residual_addend: like `residual`.
@@ -149,6 +128,7 @@ def fused_linear(
         side_out: [T, M], for that.
         prefetch_weights: promises that the previous kernel writes neither the weights nor their
             scales. They are then loaded while it still runs, and not only fetched to the L2 cache.
+        batched: takes other kernels, which are mostly faster past 8 tokens.
 
     Returns:
         `out`.
@@ -162,8 +142,15 @@ def fused_linear(
     inputs = x, x_addend, weight, weight_scale, norm_weight, residual, residual_addend
     is_eager = not torch.compiler.is_compiling()
     options = float(norm_eps), activation, is_eager and bool(prefetch_weights)
-    call = Call(*inputs, out, side_weight, side_out, *options)
+    if batched and workspace is None:
+        workspace = new_workspace(x, weight)
+    call = Call(*inputs, out, side_weight, side_out, workspace if batched else None, *options)
     if is_eager:
         check_addresses(call)
-    launcher(call)
+    (batching.launcher if batched else launcher)(call)
     return out
+
+
+def new_workspace(x: Tensor, weight: Tensor) -> Tensor:
+    """For batched calls with up to as many tokens, and a weight that is no larger."""
+    return x.new_empty(batching.workspace_size(x, weight), dtype=torch.float32)

@@ -1,18 +1,19 @@
 """A call's arguments, and their checks."""
 
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import layout
-from ..layout import UnsupportedError
+from ..layout import UnsupportedError, row_stride
 from ..schedule import Gpu
-from .schedules import MOST_TOKENS
 
-FP8, BLOCK = torch.float8_e4m3fn, 128
+FP8 = torch.float8_e4m3fn
+BLOCK = 128  # FP8 weights have one scale for each square of this side
 
+MOST_TOKENS, MOST_BATCHED = 16, 64
 _MOST_ROWS = _MOST_COLUMNS = 2**30
 
 
@@ -27,6 +28,7 @@ class Call(NamedTuple):
     out: Tensor
     side_weight: Tensor | None
     side_out: Tensor | None
+    workspace: Tensor | None
     norm_eps: float
     activation: str | None
     prefetch_weights: bool
@@ -51,12 +53,13 @@ def _check_scale(scale: Tensor | None, weight: Tensor, gpu: Gpu) -> None:
     )
 
 
-def check(call: Call, gpu: Gpu) -> None:
+def check(call: Call, gpu: Gpu, most_tokens: int) -> None:
     x, weight, device = call.x, call.weight, call.x.device
     layout.expect("x", x, {"T": None, "K": None}, device, dense_from=1, dtypes=layout.HALVES)
     (T, K), own = x.shape, (x.dtype,)
-    if T > MOST_TOKENS:
-        raise UnsupportedError(f"`x`: expected at most {MOST_TOKENS} tokens, got {T}")
+    if most_tokens < T:
+        remedy = f". `batched=True` takes {MOST_BATCHED}" * (T <= MOST_BATCHED)
+        raise UnsupportedError(f"`x`: expected at most {most_tokens} tokens, got {T}{remedy}")
     layout.expect("weight", weight, {"N": None, "K": K}, device, dense_from=1, dtypes=(*own, FP8))
     if not (0 < len(weight) <= _MOST_ROWS and 0 < K <= _MOST_COLUMNS):
         raise UnsupportedError(f"`weight`: expected sides of 1 to 2^30, got {list(weight.shape)}")
@@ -89,7 +92,7 @@ def _share_memory(one: Tensor, other: Tensor) -> bool:
     """For two with dense rows. Any others pass here, so that `check` can name their fault."""
     if one.untyped_storage().data_ptr() != other.untyped_storage().data_ptr():
         return False
-    if not all(t.ndim == 2 and len(t) <= MOST_TOKENS and t.numel() for t in (one, other)):
+    if not all(t.ndim == 2 and len(t) <= MOST_BATCHED and t.numel() for t in (one, other)):
         return False
     spans = ([(row.data_ptr(), row.data_ptr() + row.nbytes) for row in t] for t in (one, other))
     return any(a[0] < b[1] and b[0] < a[1] for a, b in product(*spans))
@@ -108,3 +111,23 @@ def check_addresses(call: Call) -> None:
             if not is_it and _share_memory(out, other):
                 unless = ", unless it is that very tensor" * may_be_it
                 raise ValueError(f"`{written}`: expected no memory in common with `{name}`{unless}")
+
+
+def kernel_arguments(call: Call) -> dict[str, Any]:
+    """Those that no schedule changes."""
+    scale_strides = (0, 0) if call.weight_scale is None else call.weight_scale.stride()
+    return dict(
+        T=len(call.x),
+        N=call.out.shape[1],
+        side_rows=0 if call.side_weight is None else len(call.side_weight),
+        x_stride=row_stride(call.x),
+        x_addend_stride=row_stride(call.x_addend),
+        residual_stride=row_stride(call.residual),
+        residual_addend_stride=row_stride(call.residual_addend),
+        out_stride=row_stride(call.out),
+        side_stride=row_stride(call.side_out),
+        K=call.x.shape[1],
+        STRIDES=(row_stride(call.weight), *scale_strides),
+        SIDE_STRIDES=(row_stride(call.side_weight),),
+        IS_GATED=bool(call.activation),
+    )

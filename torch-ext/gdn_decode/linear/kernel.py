@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 
 from ..overlap import await_previous_kernel, prefetch_lines
+from .call import BLOCK
+from .terms import load_terms, present, rows_of
 from .tiles import as_operand, diagonal, no_products, places, unfolded, widened
 
-_BLOCK = tl.constexpr(128)  # FP8 weights have one scale for each square of this side
+_BLOCK = tl.constexpr(BLOCK)
 _INPUTS_AHEAD = tl.constexpr(3)  # steps. They come from the L2 cache.
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # whose bf16 arithmetic is wrong
 
@@ -54,14 +56,6 @@ def _load_inputs(
     if norm_weight_ptr is not None:
         gains = tl.load(norm_weight_ptr + columns + start, live, 0.0)
     return _load_sum(pointers, columns + start, live), gains
-
-
-@triton.jit
-def _rows_of(pointers: tl.tuple, strides: tl.tuple, tokens: tl.tensor) -> tl.tuple:
-    found: tl.tuple = ()
-    for i in tl.static_range(len(pointers)):
-        found += (pointers[i] + tokens.to(tl.int64) * strides[i],)
-    return found
 
 
 @triton.jit
@@ -156,22 +150,17 @@ def _project(
         await_previous_kernel()
 
     tokens, columns = places(TILE.lanes, 8, TILE)
-    inputs = _rows_of(xs, x_strides, tokens), tokens < T, columns
+    inputs = rows_of(xs, x_strides, tokens), tokens < T, columns
     given: tl.tuple = ()
     for i in tl.static_range(NEAR):
         given += (_load_inputs(inputs, norm_weight_ptr, i * STEP, i < WHOLE, K),)
     token, output = tl.arange(0, TILE.lanes // TILE.fold)[:, None], tl.arange(0, OUTPUTS)[None, :]
     output += first
     live = (token < T) & (output < N)
-    residual = 0.0
-    residuals = _rows_of(residuals, residual_strides, token)
-    for i in tl.static_range(len(residuals)):
-        residual += tl.load(residuals[i] + output, live).to(tl.float32)
+    residual = load_terms(rows_of(residuals, residual_strides, token), output, live)
     factors = 1.0
     if NORM == "before":
-        each = tl.rsqrt(
-            _sum_of_squares(_rows_of(xs, x_strides, token), token < T, K) / K + norm_eps
-        )
+        each = tl.rsqrt(_sum_of_squares(rows_of(xs, x_strides, token), token < T, K) / K + norm_eps)
         factors = tl.sum(tl.where(tokens == tl.trans(token), each[None, :], 0.0), 1)[:, None]
 
     sums = no_products(TILE.rows, TILE), no_products(TILE.lanes, TILE)
@@ -203,27 +192,18 @@ def _project(
     tl.store(out_ptr + token.to(tl.int64) * out_stride + output, out + residual, live)
 
 
-@triton.jit
-def _present(first_ptr: tl.tensor | None, second_ptr: tl.tensor | None) -> tl.tuple:
-    found: tl.tuple = ()
-    if first_ptr is not None:
-        found += (first_ptr,)
-    if second_ptr is not None:
-        found += (second_ptr,)
-    return found
-
-
 @triton.jit(
     do_not_specialize=[
-        *("scale_ptr", "residual_ptr", "residual_addend_ptr", "out_ptr", "side_out_ptr", "T", "N"),
-        *("side_rows", "residual_stride", "residual_addend_stride", "out_stride", "side_stride"),
+        *("weight_scale_ptr", "residual_ptr", "residual_addend_ptr", "out_ptr", "side_out_ptr"),
+        *("T", "N", "side_rows", "residual_stride", "residual_addend_stride", "out_stride"),
+        "side_stride",
     ]
 )
 def gdn_decode_linear_kernel(
     x_ptr: tl.tensor,
     x_addend_ptr: tl.tensor | None,
     weight_ptr: tl.tensor,
-    scale_ptr: tl.tensor | None,
+    weight_scale_ptr: tl.tensor | None,
     norm_weight_ptr: tl.tensor | None,
     residual_ptr: tl.tensor | None,
     residual_addend_ptr: tl.tensor | None,
@@ -263,7 +243,7 @@ def gdn_decode_linear_kernel(
     that, so its loads fill the gap that these leave as they end.
     """
     program = tl.program_id(0)
-    xs, x_strides = _present(x_ptr, x_addend_ptr), (x_stride, x_addend_stride)
+    xs, x_strides = present(x_ptr, x_addend_ptr), (x_stride, x_addend_stride)
     if side_weight_ptr is not None:
         side_programs = tl.cdiv(side_rows, SIDE_TILE.rows // SIDE_TILE.fold)
         if program < side_programs:
@@ -274,9 +254,9 @@ def gdn_decode_linear_kernel(
             )
             return
         program -= side_programs
-    residuals = _present(residual_ptr, residual_addend_ptr)
+    residuals = present(residual_ptr, residual_addend_ptr)
     _project(
-        *(program, xs, x_strides, weight_ptr, scale_ptr, norm_weight_ptr, residuals),
+        *(program, xs, x_strides, weight_ptr, weight_scale_ptr, norm_weight_ptr, residuals),
         *((residual_stride, residual_addend_stride), out_ptr, out_stride, norm_eps, T, N),
         *(K, STRIDES, NORM, IS_GATED, TILE, OVERLAP),
     )

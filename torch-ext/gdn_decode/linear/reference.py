@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .call import BLOCK
+from .call import BLOCK, Call
 
 _ROWS_AT_ONCE = 16 * BLOCK  # a whole matrix in float64 could take gigabytes
 
@@ -37,6 +37,7 @@ def fused_linear(
     side_weight: Tensor | None = None,
     side_out: Tensor | None = None,
     prefetch_weights: bool = False,
+    batched: bool = False,
 ) -> Tensor:
     """Its arithmetic is in float64 if `x` or `out` is."""
     dtype = x.dtype if out is None else out.dtype
@@ -55,3 +56,7 @@ def fused_linear(
     for added in (residual, residual_addend):
         found = found if added is None else found + added
     return found.to(dtype) if out is None else out.copy_(found)
+
+
+def on_cpu(call: Call) -> None:
+    fused_linear(**call._asdict())

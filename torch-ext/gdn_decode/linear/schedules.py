@@ -5,14 +5,13 @@ from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from .. import tuning
-from ..schedule import Gpu, Variant, launch_options
+from ..schedule import Gpu, ScheduleT, Variant, launch_options
 from ..tuning import Ranges, always
 
 if TYPE_CHECKING:
     import torch
 
 TOKENS = (1, 2, 4, 8, 16)  # each has a kernel, which also takes fewer
-MOST_TOKENS = TOKENS[-1]
 
 
 class Shape(NamedTuple):
@@ -74,10 +73,32 @@ class Schedule(NamedTuple):
         return options | {"num_stages": 1, "enable_fp_fusion": True}
 
 
-class LinearVariant(Variant[Shape, Schedule]):
+class LayerVariant(Variant[Shape, ScheduleT]):
     """Its ranges count tokens."""
 
     key_type = Key
+
+    def key(self, shape: Shape, gpu: Gpu) -> Key:
+        return Key(gpu.name, *shape[:5], str(shape.weights).removeprefix("torch."), self.name)
+
+    def for_matrix(
+        self, rows: int, columns: int, weights: "torch.dtype", gpu: Gpu
+    ) -> Ranges[ScheduleT]:
+        """Those of the timed layer that has the most similar matrix."""
+        shape = Shape(columns, rows, columns, 0, 1, weights)
+        own = self.key(shape, gpu)
+        timed = [
+            key
+            for table in tuning.tables().values()
+            for key, entry in table.items()
+            if isinstance(key, Key) and key.kernel == self.name
+            if (key.gpu, key.weights) == (own.gpu, own.weights) and entry.ladder
+        ]
+        nearest = min(timed, key=lambda key: key.distance_to(rows, columns), default=own)
+        return self.schedules(Shape(*nearest[1:6], weights), gpu)
+
+
+class LinearVariant(LayerVariant[Schedule]):
     schedule_type = Schedule
     choices: ClassVar[Mapping[str, Container[object]]] = {
         "rows": (16, 32, 64),
@@ -93,25 +114,6 @@ class LinearVariant(Variant[Shape, Schedule]):
         if gpu.backend != "cuda":
             schedule = schedule._replace(registers=None)
         return super().runnable(schedule, gpu)
-
-    def key(self, shape: Shape, gpu: Gpu) -> Key:
-        return Key(gpu.name, *shape[:5], str(shape.weights).removeprefix("torch."), self.name)
-
-    def for_matrix(
-        self, rows: int, columns: int, weights: "torch.dtype", gpu: Gpu
-    ) -> Ranges[Schedule]:
-        """Those of the timed layer that has the most similar matrix."""
-        shape = Shape(columns, rows, columns, 0, 1, weights)
-        own = self.key(shape, gpu)
-        timed = [
-            key
-            for table in tuning.tables().values()
-            for key, entry in table.items()
-            if isinstance(key, Key) and (key.gpu, key.weights) == (own.gpu, own.weights)
-            if entry.ladder
-        ]
-        nearest = min(timed, key=lambda key: key.distance_to(rows, columns), default=own)
-        return self.schedules(Shape(*nearest[1:6], weights), gpu)
 
 
 def _rule_of_thumb(shape: Shape, gpu: Gpu) -> Ranges[Schedule]:
