@@ -107,17 +107,21 @@ def test_the_headline_gives_the_best_flags_to_one_stock_server(monkeypatch, capf
     monkeypatch.setattr(headline, "find_spec", bool)
     monkeypatch.setattr(headline.locate, "this_process", mock.Mock())
     ours = contextlib.nullcontext({"GDN_DECODE_DISABLE": "0"})
-    reading = headline.setups.Reading({}, "", 9, 9999, ["temperature"], ["temperature"])
+    reading = headline.setups.Reading({}, "", 9, 99999, *[list(headline.QWENS_SAMPLING)] * 2)
     monkeypatch.setattr(headline.command.lending, "with_us", lambda *_: ours)
     monkeypatch.setattr(headline.setups, "read", lambda *_: [reading] * 3)
     monkeypatch.setattr(headline.setups, "stock_refuses_replay", lambda *_: False)
     monkeypatch.setattr(
-        sys, "argv", ["headline.py", "qwen", "--users=4", "--commit=abc", *together]
+        sys, "argv", ["headline.py", "qwen", "--users=1,64", "--commit=abc", *together]
     )
     headline.main()
-    assert headline.table(json.loads(capfd.readouterr().out)).splitlines()[2:] == [
-        "| plain | 4 | 100 | 150 | 300 | 3.00x | 2.00x | 9 → 9 |",
-        "| MTP | 4 | 100 | 151 | 300 | 3.00x | 1.99x | 9 → 9 |",
+    plain, mtp = (
+        "100 | 150 | 300 | 3.00x | 2.00x | 9 → 9",
+        "100 | 151 | 300 | 3.00x | 1.99x | 9 → 9",
+    )
+    assert headline.table([json.loads(capfd.readouterr().out)]).splitlines()[2:] == [
+        *(f"| qwen | {load} | {plain} |" for load in ("1 user", "64 users", "8 agents")),
+        *(f"| qwen | {load}, MTP | {mtp} |" for load in ("1 user", "8 agents")),
     ]
 
 
