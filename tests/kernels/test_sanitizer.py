@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu
 SANITIZED = """
 import gdn_decode, torch
 from gdn_patch.measure.ops.attention import RECORD as attention
+from gdn_patch.measure.ops.batched import RECORD as batched
 from gdn_patch.measure.ops.moe import RECORD as moe
 from support.numerics import Inputs, Layer, with_checkpoints
 for layer in (Layer(2, 6), Layer(1, 16, 72, 80)):
@@ -28,6 +29,7 @@ for layer in (Layer(2, 6), Layer(1, 16, 72, 80)):
     x = source.replay(35) | {"write_pos": positions, "is_flush": (positions == 15).char()}
     gdn_decode.fused_recurrent_gated_delta_rule_replayssm(**x, half_reads=layer.K == 128)
     gdn_decode.prefill_step(**with_checkpoints(source.prefill([200, 1, 65]), [128, 0, 3]))
+    gdn_decode.prefill_step(**with_checkpoints(source.prefill([530]), [100]))
     x = source.verify([4, 1, 3]) | {"half_reads": layer.K == 128}
     x["ring_count"][1:], x["ring_start"][1:] = counts * 7, counts.flip(0)
     gdn_decode.verify_tokens(**x)
@@ -43,6 +45,7 @@ for layer in (moe.layers.checked[0], moe.layers.odd):
     x = moe.arguments(moe.variants[0], layer, 3, "cuda")
     x["x"][1] = torch.nan
     gdn_decode.moe_decode(**x, is_padding=counts < 0)
+assert batched.check(batched.variants[0], batched.layers.odd, 19, 19, "cuda").passed
 torch.cuda.synchronize()
 """
 
