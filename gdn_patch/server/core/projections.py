@@ -52,11 +52,12 @@ def wins_at(
 ) -> Wins:
     """Where both kinds of kernel won, the batched one has beaten the other too."""
     trusted = MOST_IF_COMPILED if is_compiled else math.inf
-    few, batched = (
-        {n for n in sizes if n <= trusted and timed and timed.at(n)}
-        for variant, sizes in ((_PROJECTIONS, _FEW), (_BATCHED, _MANY))
-        for timed in [variant.compared_with(shape, gpu, rival)]
-    )
+
+    def won(variant: "kernels.schedule.Variant", sizes: tuple[int, ...]) -> set[int]:
+        timed = variant.compared_with(shape, gpu, rival)
+        return {size for size in sizes if size <= trusted and timed and timed.at(size)}
+
+    few, batched = won(_PROJECTIONS, _FEW), won(_BATCHED, _MANY)
     if is_asked():
         few, batched = {*_FEW}, batched | {*_MANY}.difference(_FEW)
     return Wins(tuple(sorted(few | batched)), tuple(sorted(batched)))

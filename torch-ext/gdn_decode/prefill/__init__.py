@@ -19,8 +19,8 @@ from .solve import gdn_decode_prefill_solve_kernel
 MOST_TOKENS = 2**24
 
 _PER_CHUNK = Schedule(64, 4, 1)  # for the first two launches
-# One long prompt that leaves half of the GPU idle is split (scan.py): percent, and tokens
-_LEAD, _LEAST_LED = 70, 512
+# One long prompt that would leave half of the GPU idle is split in two: see scan.py.
+_LEAD_PERCENT, _FEWEST_SPLIT_TOKENS = 70, 512
 
 
 class _Call(NamedTuple):
@@ -113,8 +113,8 @@ def _plan(gpu: Gpu, call: _Call) -> Plan:
         # Larger tiles than a 16-bit Qwen's would not fit in shared memory several times.
         stages = schedule.stages if scratch.K * qkv.itemsize <= 256 else 1
         more = {"ROWS": rows, "STAGES": stages, "CHANNELS": power_of_2(-(-D // programs))}
-        has_lead = N == 1 and T >= _LEAST_LED and 2 * programs <= gpu.processors
-        more["lead"], programs = _LEAD * has_lead, N * programs * (1 + has_lead)
+        has_lead = N == 1 and T >= _FEWEST_SPLIT_TOKENS and 2 * programs <= gpu.processors
+        more["lead"], programs = _LEAD_PERCENT * has_lead, N * programs * (1 + has_lead)
         return launch(gdn_decode_prefill_scan_kernel, schedule, programs if T else 0, **more)
 
     chunks, run = most_chunks(T, N), 2 if gpu.interpreted else 8

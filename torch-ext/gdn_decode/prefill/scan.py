@@ -201,10 +201,8 @@ def gdn_decode_prefill_scan_kernel(
                     if (lead > 0) & (part == 1):
                         _meet(counter_ptr, is_lead, PARTS)
                     target = tl.where(part == 0, checkpoint, slot)
-                    is_wanted = is_live(target, first_slot, slots) & (
-                        (part == 1) | (target != slot)
-                    )
-                    if is_wanted & ~is_lead:
+                    is_wanted = ((part == 1) | (target != slot)) & ~is_lead
+                    if is_wanted & is_live(target, first_slot, slots):
                         stored = rounded(state, state_ptr.dtype.element_ty)
                         tl.store(tile_ptr + target * state_stride, stored, inside)
                         share = tl.program_id(0) % (HV * PARTS)

@@ -31,9 +31,8 @@ def _invert(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     BLOCKS: tl.constexpr = CHUNK // _BLOCK
     block, negated = tl.arange(0, BLOCKS), (-lower).to(dtype)
     is_diagonal = block[:, None, None, None] == block[None, None, :, None]
-    own = tl.sum(
-        tl.where(is_diagonal, tl.reshape(-lower, (BLOCKS, _BLOCK, BLOCKS, _BLOCK)), 0.0), 2
-    )
+    in_blocks = tl.reshape(-lower, (BLOCKS, _BLOCK, BLOCKS, _BLOCK))
+    own = tl.sum(tl.where(is_diagonal, in_blocks, 0.0), 2)
     apart = tl.arange(0, _BLOCK)[None, :, None] ^ tl.arange(0, _BLOCK)[None, None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, own, 0.0))
     for level in tl.static_range(1, 4):
@@ -49,7 +48,9 @@ def _invert(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _add_first(g: tl.tensor, beta: tl.tensor, next_g: tl.tensor, next_beta: tl.tensor) -> tl.tuple:
+def _add_g_alone(
+    g: tl.tensor, beta: tl.tensor, next_g: tl.tensor, next_beta: tl.tensor
+) -> tl.tuple:
     return g + next_g, next_beta
 
 
@@ -108,7 +109,7 @@ def gdn_decode_prefill_solve_kernel(
         g, beta = gates(a, b, A_log, dt_bias)
         g = tl.where(real, tl.where(g < _FASTEST_DECAY, _FASTEST_DECAY, g), 0.0)
         # Beta comes along, or each thread would work out that of all its columns by itself.
-        summed, beta = tl.associative_scan((g, beta), 0, _add_first)
+        summed, beta = tl.associative_scan((g, beta), 0, _add_g_alone)
         total = tl.sum(tl.where(token == CHUNK - 1, summed, 0.0))
 
         decays = tl.where(j <= i, tl.exp2((summed[:, None] - summed[None, :]) * _LOG2_E), 0.0)

@@ -14,6 +14,7 @@ from .schedules import BATCHED, MOST_PROGRAMS, MOST_ROWS, TOKENS, Schedule
 _MOST_PARTS = 16
 _NORMED, _SUMMED = 8192, 512  # columns at a time
 _LEAST_STAGES = 3
+_RESERVED_BYTES = 2048  # of shared memory, that a program takes beside its stages
 
 
 def workspace_size(x: Tensor, weight: Tensor) -> int:
@@ -37,7 +38,7 @@ def _tile(schedule: Schedule, tokens: int, call: Call, gpu: Gpu) -> Tile:
     parts = min(max(schedule.programs // tiles, 1), _MOST_PARTS) if may_cut else 1
     span = -(-K // (parts * depth)) * depth
     # All programs should run at once: the last few alone could not keep the memory busy.
-    room = gpu.shared_bytes // -(-tiles * parts // gpu.processors) - 2048
+    room = gpu.shared_bytes // -(-tiles * parts // gpu.processors) - _RESERVED_BYTES
     stage = depth * (rows * (weight if side is None else side).itemsize + tokens * call.x.itemsize)
     stages = min(schedule.stages, max(room // stage, _LEAST_STAGES))
     return Tile(rows, tokens, depth, stages, -(-K // span), span)
@@ -55,14 +56,13 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
     def launches(tokens: int) -> list[Launch]:
         tile = _tile(schedule := ladder.at(tokens), tokens, call, gpu)
         tiles = -(-rows // tile.rows) - (-known["side_rows"] // tile.rows)
-        norm = gdn_decode_batched_norm_kernel, (light := schedule._replace(warps=4)), T
-        product = gdn_decode_batched_product_kernel, schedule, tiles * tile.parts if T else 0
-        total = gdn_decode_batched_sum_kernel, light, T * -(-N // _SUMMED)
-        steps = [*[norm] * _is_prepared(call), product, *[total] * (tile.parts > 1)]
-        every = known | dict(
-            TILE=tile, PARTS=tile.parts, DEPENDENT_LAUNCH=schedule.dependent_launch
-        )
-        return [Launch.of(*step, every) for step in steps]
+        light = schedule._replace(warps=4)
+        steps = [(gdn_decode_batched_norm_kernel, light, T)] if _is_prepared(call) else []
+        steps.append((gdn_decode_batched_product_kernel, schedule, tiles * tile.parts if T else 0))
+        if tile.parts > 1:
+            steps.append((gdn_decode_batched_sum_kernel, light, T * -(-N // _SUMMED)))
+        own = dict(TILE=tile, PARTS=tile.parts, DEPENDENT_LAUNCH=schedule.dependent_launch)
+        return [Launch.of(*step, known | own) for step in steps]
 
     *before, chosen = launches(next(tokens for tokens in TOKENS if tokens >= T))
     every = [launch for tokens in TOKENS for launch in launches(tokens)]
