@@ -38,10 +38,9 @@ class Driver:
     def __init__(self, engine: Any):
         self.engine, self.config = engine, engine.vllm_config
         self.scheduler = engine.engine_core.engine_core.scheduler
-        cache = self.scheduler.cache_config  # a drafter may have shorter blocks
-        self.block: int = (
-            cache.mamba_block_size if cache.enable_prefix_caching else cache.block_size
-        )
+        # The config has a drafter's shorter blocks, and lacks what other processes have changed.
+        cache = self.scheduler.cache_config
+        self.block: int = (self.scheduler if cache.enable_prefix_caching else cache).block_size
         always_drafts = getattr(self.config.speculative_config, "method", "ngram") not in _LOOK_UP
         self.step_tokens: int = 1 + self.config.num_speculative_tokens
         self.decode_tokens = self.step_tokens if always_drafts else 1

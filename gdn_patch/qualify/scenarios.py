@@ -274,7 +274,8 @@ def _caches(config: Any) -> bool:
 
 def _matches_within_blocks(config: Any) -> bool:
     cache = config.cache_config
-    return _caches(config) and 0 < (cache.prefix_match_unit or 0) < cache.mamba_block_size
+    unit = cache.prefix_match_unit or 0
+    return _caches(config) and 0 < unit < max(cache.block_size, cache.mamba_block_size)
 
 
 def _offloads(config: Any) -> bool:

@@ -132,8 +132,16 @@ def test_two_tensor_parallel_workers_pass(tmp_path):
     torch.compiler.set_stance("force_eager")
     os.environ.update(VLLM_DISABLE_PYNCCL="1", VLLM_ALLREDUCE_USE_SYMM_MEM="0")
     heads = ("num_attention_heads", "num_key_value_heads", "linear_num_key_heads")
-    model = models.for_text(tmp_path, 0.7, torch.float16, **tiny.SIZES | dict.fromkeys(heads, 2))
+    # With so large a state, the workers lengthen the blocks.
+    sizes = tiny.SIZES | dict.fromkeys(heads, 2) | {"linear_value_head_dim": 128}
+    model = models.for_text(tmp_path, 0.7, torch.float16, **sizes)
     on_the_cpu = "--no-async-scheduling", "--disable-custom-all-reduce"
-    report = qualify(tmp_path, "--tensor-parallel-size=2", *on_the_cpu, model=model)
+
+    def with_the_workers_blocks(driver):
+        assert driver.block == driver.config.cache_config.block_size > 64
+        four_at_once(driver)
+
+    only = {"four_at_once": scenarios.Scenario(with_the_workers_blocks)}
+    report = qualify(tmp_path, "--tensor-parallel-size=2", *on_the_cpu, model=model, only=only)
     assert report["passed"], str(report)
     assert having(report, "passed") >= {"deferred writes", "fused norm", "lean step"}

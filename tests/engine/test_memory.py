@@ -18,16 +18,17 @@ BUSY |= {"logprobs_mode": "processed_logprobs"}  # with which the sampler's own 
 STATE_BYTES = 32 * 128 * 128 * 4
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def model_in(folder, vocabulary):
+    """vLLM 0.36 sizes its cache by steps on unwritten memory, whose logits may be NaN. Unless the
+    vocabulary fills a block of its sampler, that can then pick a token which does not exist.
+    """
     heads = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_hidden_layers": 4}
-    # vLLM 0.36 sizes its cache by steps on unwritten memory, whose logits may be NaN. Unless the
-    # vocabulary fills a block of its sampler, that can then pick a token which does not exist.
-    return make_model(tmp_path_factory.mktemp("model"), vocab_size=1024, **heads)
+    return make_model(folder, vocab_size=vocabulary, **heads)
 
 
 @pytest.fixture(scope="module")
-def report(model, tmp_path_factory):
+def report(tmp_path_factory):
+    model = model_in(tmp_path_factory.mktemp("model"), 1024)
     job = engines.Job(model, DEFAULT_CACHE | BUSY, {"GDN_DECODE_HEAD": "1"}, ["many_short_prompts"])
     return engines.Reports({"default": job}, tmp_path_factory.mktemp("engines"))("default")
 
@@ -47,8 +48,9 @@ def test_the_heads_copies_fit_beside_a_cache_that_vllm_measured(report):
     assert re.search("screened head +on +it samples", report["log"]) and not report["head_compiled"]
 
 
-def test_rings_beside_a_cache_that_vllm_measured_serve_drafts(model, tmp_path_factory):
+def test_rings_beside_a_cache_that_vllm_measured_serve_drafts(tmp_path_factory):
     """Its warm-up runs more requests than its first, small cache has states for."""
+    model = model_in(tmp_path_factory.mktemp("model"), 8192)  # a block of the drafts' sampler
     options = DEFAULT_CACHE | {"max_num_seqs": 256} | mtp()
     variables, scenarios = {"GDN_DECODE_DEFERRED_WRITES": "1"}, ["small_and_large_batches"]
     job = engines.Job(model, options, variables, scenarios, "leave_room(1000)")

@@ -27,6 +27,7 @@ READS_EARLY = "gdn_decode_moe_down", "gdn_decode_prefixes_join"
 # The projection behind these needs the L1 cache that their shared memory takes.
 KEEP_NEXT_OUT = "gdn_decode_deferred_kernel", "gdn_decode_verify_kernel"
 MOST_SHARED = {"cuda 12": 99 << 10, "cuda 8": 99 << 10, "hip": 48 << 10}
+MOST_SHARED |= {"cuda 90": 227 << 10, "cuda 100": 227 << 10}
 ON_THE_OLDEST_TRITON = pytest.mark.skipif(
     not triton.__version__.startswith("3.6."), reason="CI runs it on Triton 3.6"
 )

@@ -157,8 +157,10 @@ def hits_on_offloaded_states_without_the_fold(driver):
 def compiled_variants(names=("packed", "step", "tokens", "prefill", "verify", "fold", "deferred")):
     operations = [vars(gdn_decode).get(name) or getattr(gdn_decode.rings, name) for name in names]
     operations += [gdn_decode.attention.prefixes] * ("attention" in names)
+    operations += [gdn_decode.linear.batched] * ("linear" in names)
     kernels = [kernel for operation in operations for kernel in operation.launcher.kernels]
-    return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
+    caches = (vars(kernel).get("device_caches", {}) for kernel in kernels)  # none if interpreted
+    return sum(len(cache[0]) for each in caches for cache in each.values())
 
 
 def watch_comparisons(report):
@@ -206,7 +208,7 @@ def main(job, result):
     driver = Driver(vllm.LLM(job["model"], **job["options"]).llm_engine)
     at_start = compiled_variants()
     speculation_at_start = compiled_variants(["verify", "fold"])
-    others = ("attention", "moe", "linear", "batched", "head")
+    others = ("attention", "moe", "linear", "head")
     others_at_start = {name: compiled_variants([name]) for name in others}
     report["cache_calls"] = cache_audit.audit(driver.scheduler.kv_cache_manager)
     compilation = driver.engine.vllm_config.compilation_config

@@ -69,10 +69,10 @@ def groups_of_an_earlier_step():
 
 def decodes_without_their_context():
     """Only in a step whose attention is cut in two."""
-    cut = mixed_attention.cut
+    call_for = mixed_attention.call_for
 
     def spoilt(*given):
-        decodes, prompts = cut(*given)
-        return decodes | {"seqused_k": decodes["cu_seqlens_q"].diff()}, prompts
+        call = call_for(*given)
+        return call | {"seqused_k": call["cu_seqlens_q"].diff()}
 
-    return mock.patch.object(mixed_attention, "cut", spoilt)
+    return mock.patch.object(mixed_attention, "call_for", spoilt)

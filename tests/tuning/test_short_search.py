@@ -85,4 +85,4 @@ def test_the_candidates_of_the_small_gpus_are_right_on_this_one():
     with compile_ahead.compilers(gpu) as submit:
         wait([submit(*each) for each in work])
     for each in sorted(work, key=lambda each: str(each[2])):
-        assert validate.family_of(*each, "cuda")[0] == each[3].family
+        assert validate.family_of(*each, "cuda")[0] == each[1].family(each[3])

@@ -133,6 +133,9 @@ def gdn_decode_batched_product_kernel(
                 *(side_out_ptr + tokens * side_stride, T, side_rows),
                 *(K, SIDE_STRIDES, False, TILE, DEPENDENT_LAUNCH),
             )
+            # If the two branches ended alike, Triton would merge their ends and keep both their
+            # buffers, which need not fit in shared memory.
+            tl.debug_barrier()
             return
         program -= side_programs
     tile, part = program // TILE.parts, program % TILE.parts
