@@ -45,7 +45,9 @@ def test_they_follow_a_reload_of_the_weights(reports):
 @pytest.mark.parametrize("name", ENGINES)
 def test_they_take_small_steps_and_compile_nothing_while_serving(reports, name):
     report = reports(name)
-    assert {"gdn_decode_linear_kernel", "gdn_decode_batched_product_kernel"} <= {*report["kernels"]}
+    assert "gdn_decode_linear_kernel" in report["kernels"]
+    # Without drafts, Qwen3-Next has no full graph of over 16 tokens here.
+    assert name == "next" or "gdn_decode_batched_product_kernel" in report["kernels"]
     assert "gdn_decode_linear_kernel" not in reports(f"stock {name}")["kernels"]
     assert re.search("projections +on +they take steps of up to 64 tokens", report["log"])
     assert report["full_graphs"] and not report["linear_compiled"]
