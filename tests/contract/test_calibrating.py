@@ -65,6 +65,7 @@ SCHEDULES = {
         "verify": (4, 32, 1),
         "attention": (16, 64, 4, 1, 8),
         "projections": (16, 4, 32, 1),
+        "batched projections": (64, 64, 4, 1, 4),
         "head": (64, 4, 3),
     }.items()
     for kind in [tuning.VARIANTS[name].schedule_type]
@@ -86,6 +87,7 @@ def test_status_says_what_will_be_measured_most_valuable_first(tmp_path, measure
         *("packed", "step", "step, norm", "deferred", "projections", "head"),
         *("prefill/flashinfer", "attention/vLLM's FlashAttention 2"),
     ]
+    assert "batched projections" in needs[8:]
     assert "runs at the next start" in found["calibration"].why
     assert {found[name].state for name in ("lean step", "deferred writes")} == {"undecided"}
     assert "verify/cuda" in (needs := planned(dense, RTX, **mtp())[1]) and "deferred" not in needs

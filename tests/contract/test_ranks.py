@@ -25,7 +25,8 @@ def serve(model, rank):
     with mock.patch.object(gdn_decode, "fused_linear", wraps=gdn_decode.fused_linear) as spy:
         engine.add(engine.prompt(20), 2)
         engine.run()
-    assert spy.call_count == 4 * 4  # layers with the drafter's, and launches
+    ways = [call.kwargs["batched"] for call in spy.call_args_list]
+    assert ways == [True] * 4 * 4 + [False] * 4 * 4  # layers with the drafter's, and launches
     assert engine.worst_error() < RIGHT
 
     with head_scenarios.compared(engine) as pairs:

@@ -91,13 +91,12 @@ def forecast(
 
 
 def needs(shape: "kernels.linear.schedules.Shape", gpu: Gpu, is_compiled: bool) -> list[Need]:
-    operations: dict[str, kernels.schedule.Variant] = {"linear": _PROJECTIONS}
-    if not is_compiled:
-        operations["batched"] = _BATCHED
-    rival, found = _rival(shape), []
-    for name, variant in operations.items():
-        if rival:
-            found += unless_known(name, [variant], shape, gpu, rival, Turn.LARGE_GAIN)
-        elif gpu.reads_fp8 and variant.key(shape, gpu) not in kernels.tuning.users():
-            found += unless_known(name, [variant], shape, gpu, None, Turn.SLOW_PEER)
-    return found
+    rival = _rival(shape)
+
+    def need(operation: str, variant: "kernels.schedule.Variant", turn: Turn) -> list[Need]:
+        if not rival and (variant.key(shape, gpu) in kernels.tuning.users() or not gpu.reads_fp8):
+            return []
+        return unless_known(operation, [variant], shape, gpu, rival, turn)
+
+    few = need("linear", _PROJECTIONS, Turn.LARGE_GAIN if rival else Turn.SLOW_PEER)
+    return few if is_compiled else few + need("batched", _BATCHED, Turn.SMALL_GAIN)
