@@ -127,6 +127,7 @@ class Operation(ABC, Generic[LayerT]):
     wins_only_where_timed = False  # the host keeps all batches past `tuned_batches`
     lone_wins_from = 0  # below this batch, the host also keeps a win between two of its own
     calibrated_batches: tuple[int, ...] = (1, 4, 16, 64, 256)  # among the tuned ones
+    shortlisted = 3  # the first of `candidates`, which a calibration tries
     own_peers: Mapping[str, str] = {}  # by run: another operation of ours that it calls
     # Values of `Stock.chosen`. None may tune itself on the GPU, which would spoil other timings.
     slowly_compiled_peers: tuple[str, ...] = ()
@@ -152,7 +153,7 @@ class Operation(ABC, Generic[LayerT]):
 
     def shortlist(self, variant: Variant, layer: LayerT, gpu: Gpu) -> Iterable[AnySchedule]:
         """The few that a calibration tries. At least two must fit this GPU."""
-        return itertools.islice(self.candidates(variant, layer, gpu), 3)
+        return itertools.islice(self.candidates(variant, layer, gpu), self.shortlisted)
 
     def call_count(self, layer: LayerT) -> int:
         """Of calls that need kernels of their own."""

@@ -20,12 +20,17 @@ def asked(monkeypatch):
     monkeypatch.setenv("GDN_DECODE_PROJECTIONS", "1")
 
 
-def launches(engine, tokens=3):
-    """Of the kernel for few tokens, while it answers one request."""
+def calls(engine, tokens):
+    """Of `fused_linear`, while it answers one request."""
     with mock.patch.object(gdn_decode, "fused_linear", wraps=gdn_decode.fused_linear) as spy:
         engine.add(engine.prompt(20), tokens)
         engine.run()
-    return sum(not call.kwargs["batched"] for call in spy.call_args_list)
+    return spy.call_args_list
+
+
+def launches(engine, tokens=3):
+    """Of the kernel for few tokens."""
+    return sum(not call.kwargs["batched"] for call in calls(engine, tokens))
 
 
 def test_decode_steps_are_ours_until_a_layer_computes_something_else(log):
@@ -65,10 +70,7 @@ def test_decode_steps_are_ours_until_a_layer_computes_something_else(log):
 
 def test_a_step_of_many_tokens_takes_the_batched_kernel():
     engine = Engine(enforce_eager=True, async_scheduling=False)
-    with mock.patch.object(gdn_decode, "fused_linear", wraps=gdn_decode.fused_linear) as spy:
-        engine.add(engine.prompt(20), 2)
-        engine.run()
-    ways = {(len(call.args[0]), call.kwargs["batched"]) for call in spy.call_args_list}
+    ways = {(len(call.args[0]), call.kwargs["batched"]) for call in calls(engine, 2)}
     assert ways == {(20, True), (1, False)} and engine.worst_error() < RIGHT
 
 
@@ -79,7 +81,8 @@ def test_on_unreviewed_code_they_run_only_if_they_match(log, is_changed):
     if is_changed:
         unseen.plant("shared expert", "self.down_proj(out)", "self.down_proj(-out)")
     engine = Engine(enforce_eager=True)
-    assert bool(launches(engine, 2)) != is_changed
+    kernels = {call.kwargs["batched"] for call in calls(engine, 2)}
+    assert kernels == (set() if is_changed else {False, True})
     assert ("runs without projections: it differs" in log()) == is_changed
 
 

@@ -89,8 +89,8 @@ def test_any_shape_and_schedule_matches_float64(batched, data):
     if ON_GPU:  # where each new call compiles for seconds
         layer, schedule = Layer(528, 150, 72, 37, gates=6), Schedule(16, 4, 32, 5, True, 128)
     else:
-        # An error is relative to its row, and a row of one number may lie near zero.
-        fp8, sizes = pick(False, True), st.integers(3, 40)
+        # An error is relative to its row. Batched, a row of one number near zero is past the bound.
+        fp8, sizes = pick(False, True), st.integers(3 if batched else 1, 40)
         C, core, inner = (pick(128, 384) if fp8 else data.draw(st.integers(8, 200)) for _ in "123")
         layer = Layer(C, data.draw(sizes), core, inner, 1, pick(BF16, FP16), fp8, data.draw(sizes))
         schedule = Schedule(pick(64, 128), pick(1, 2), pick(32, 64), pick(1, 3))

@@ -32,9 +32,13 @@ def batch(queries, lengths, copies=(), layer=SMALL, **changes):
     return x | {"workspace": attention.new_workspace(x["q"], x["k_cache"], **sizes).fill_(NAN)}
 
 
+def noted(x):
+    return x["workspace"][: scratch.CELLS.value].view(torch.int32).tolist()
+
+
 def groups(x):
     """Each one's keys and requests."""
-    words, found = x["workspace"][: scratch.CELLS.value].view(torch.int32).tolist(), {}
+    words, found = noted(x), {}
     for number in range(words[scratch.TO_JOIN.value]):
         if (group := words[scratch.SHARED_SEGMENT.value + number]) >= 0:
             row = words[scratch.REQUEST_OF.value + words[scratch.JOINED.value + number]]
@@ -52,6 +56,8 @@ def test_it_finds_several_groups_among_other_requests():
     copies = (3, 0, 256), (5, 0, 256), (4, 1, 128)
     right(x := batch([1, 4, 2, 16, 1, 3], [300, 200, 310, 280, 129, 400], copies))
     assert groups(x) == [(256, [0, 3, 5]), (128, [1, 4])]
+    own_keys_from = noted(x)[scratch.LOW.value :: scratch.RECORD.value][2:8]  # after the groups
+    assert own_keys_from == [256, 128, 0, 256, 128, 256]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2_E = tl.constexpr(1.4426950408889634)  # e^x is exp2(x * LOG2_E)
 
 
 @triton.jit

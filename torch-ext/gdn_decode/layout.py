@@ -67,8 +67,7 @@ def check_out(out: Tensor, sizes: dict[str, int | None], device: torch.device) -
     expect_no_overlap("out", out)
 
 
-def check_workspace(workspace: Tensor | None, size: int, device: torch.device, maker: str) -> None:
-    assert workspace is not None, "the public function allocates one"
+def check_workspace(workspace: Tensor, size: int, device: torch.device, maker: str) -> None:
     expect("workspace", workspace, {"size": None}, device, dense_from=0, dtypes=(torch.float32,))
     if len(workspace) < size:
         raise ValueError(

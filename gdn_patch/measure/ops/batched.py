@@ -1,7 +1,6 @@
 """The projections of a layer, for a batch of tokens."""
 
 from collections.abc import Iterator
-from itertools import islice
 from types import MappingProxyType
 
 from gdn_decode.linear import batched
@@ -21,8 +20,9 @@ class Batched(Projections):
     variants = (BATCHED,)
     benchmark_batches = calibrated_batches = TOKENS
     most_rows, is_batched = MOST_BATCHED, True
-    invariant_from = 33  # fewer tokens have other kernels
+    invariant_from = TOKENS[-2] + 1  # fewer tokens have other kernels
     allocations = 1
+    shortlisted = 2
     own_peers = MappingProxyType({"unbatched": "linear"})
 
     def targets(self, variant: Variant, stock: Stock | None) -> list[Target]:
@@ -36,9 +36,6 @@ class Batched(Projections):
         yield Schedule(64, 64, 4, 5, waves(gpu, 2), True)
         yield Schedule(32, 128, 4, 6, waves(gpu, 1), True)
         yield Schedule(128, 64, 4, 8, waves(gpu, 1), True)
-
-    def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
-        return islice(self.candidates(variant, layer, gpu), 2)
 
 
 RECORD = Batched()

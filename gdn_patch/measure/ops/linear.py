@@ -17,7 +17,7 @@ class Linear(Projections):
     variants = (PROJECTIONS,)
     benchmark_batches = calibrated_batches = TOKENS
     most_rows, is_batched = MOST_TOKENS, False
-    invariant_from = 9  # fewer tokens have other kernels
+    invariant_from = TOKENS[-2] + 1  # fewer tokens have other kernels
 
     def candidates(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
         """On an H200, small programs won that have all their first weights in registers."""

@@ -88,6 +88,7 @@ class Prefixes(AttentionOperation):
     most_rows = attention.prefixes.MOST_REQUESTS
     invariant_from = None
     calibrated_batches = (2, 8, 32, 128)
+    shortlisted = 2
     own_peers = MappingProxyType({"apart": "attention"})
 
     def arguments(self, variant: Any, layer: Layer, batch: int, device: str) -> Arguments:
@@ -123,9 +124,6 @@ class Prefixes(AttentionOperation):
         small = (32, 32, 4, 3), (32, 16, 4, 5), (16, 32, 4, 5)
         for sizes in large if gpu.shared_bytes > 200 << 10 else small:
             yield Schedule(*sizes, one_wave(gpu, sizes[0]), dependent_launch=True)
-
-    def shortlist(self, variant: Variant, layer: Layer, gpu: Gpu) -> Iterator[Schedule]:
-        return islice(self.candidates(variant, layer, gpu), 2)
 
 
 RECORD = Prefixes()

@@ -7,10 +7,10 @@ For each of a program's rows (one query in one head) it keeps `top`, the largest
 import triton
 import triton.language as tl
 
+from ..arithmetic import LOG2_E
 from ..bounds import is_below
 
 FLOOR = tl.constexpr(-1e30)  # stands for minus infinity in `top`, where that would give NaN
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit

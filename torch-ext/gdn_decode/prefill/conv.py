@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..arithmetic import rounded
+from ..arithmetic import LOG2_E, rounded
 from ..delta_rule.recurrence import is_live, is_set
 from .chunks import CHUNK, find_chunk
 from .fp16 import largest_of, peak_at
@@ -30,7 +30,7 @@ def _per_channel(
 @triton.jit
 def _silu(x: tl.tensor) -> tl.tensor:
     """`tl.sigmoid` takes twice the instructions, to treat subnormal numbers with care."""
-    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
     return x * root * root
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..arithmetic import product, rounded
+from ..arithmetic import LOG2_E, product, rounded
 from ..delta_rule.recurrence import gates, state_decay
 from .chunks import CHUNK, counter_at, find_chunk
 from .conv import TABLES
@@ -11,7 +11,6 @@ from .conv import TABLES
 # A token that decays faster leaves nothing either, and would round away its neighbours' g.
 _FASTEST_DECAY = tl.constexpr(-32.0)
 _BLOCK = tl.constexpr(16)  # the rows that one warp holds
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -112,7 +111,7 @@ def gdn_decode_prefill_solve_kernel(
         summed, beta = tl.associative_scan((g, beta), 0, _add_g_alone)
         total = tl.sum(tl.where(token == CHUNK - 1, summed, 0.0))
 
-        decays = tl.where(j <= i, tl.exp2((summed[:, None] - summed[None, :]) * _LOG2_E), 0.0)
+        decays = tl.where(j <= i, tl.exp2((summed[:, None] - summed[None, :]) * LOG2_E), 0.0)
         lower = tl.where(j < i, product(k, tl.trans(k)) * beta[None, :] * decays, 0.0)
         scores = rounded(product(q, tl.trans(k)) * beta[None, :] * decays, dtype)
         row_ptr += head * CHUNK + j

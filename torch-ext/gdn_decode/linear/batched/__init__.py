@@ -46,6 +46,7 @@ def _tile(schedule: Schedule, tokens: int, call: Call, gpu: Gpu) -> Tile:
 
 def _plan(gpu: Gpu, call: Call) -> Plan:
     check(call, gpu, MOST_BATCHED)
+    assert call.workspace is not None, "`fused_linear` allocates one"
     size = workspace_size(call.x, call.weight)
     check_workspace(call.workspace, size, call.x.device, "linear.new_workspace")
     known = kernel_arguments(call) | dict(IS_PREPARED=_is_prepared(call), COLUMNS=_SUMMED)
