@@ -18,7 +18,6 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gdn_decode import ScreenedHead, head, reference
-from gdn_decode.head.schedules import MOST_TOKENS
 from gdn_decode.head.scratch import scratch_for
 
 # Prose and code that every Python has
@@ -37,11 +36,11 @@ def head_and_states(name: str) -> tuple[Tensor, Tensor]:
 
 def figures(best_of: Callable[[Tensor], Tensor], weight: Tensor, states: Tensor) -> dict[str, Any]:
     """`best_of` gives [B, k] ids."""
-    layout, counts, right = scratch_for(*weight.shape), [], 0
-    for x in states.split(MOST_TOKENS):
+    (vocabulary, C), counts, right = weight.shape, [], 0
+    for x in states.split(16):
         with mock.patch.object(head, "launcher", wraps=head.launcher) as launcher:
             ids = best_of(x)
-        scratch = launcher.call_args.args[0].scratch
+        scratch, layout = launcher.call_args.args[0].scratch, scratch_for(vocabulary, C, len(x))
         keepers = scratch[layout.survivors + layout.rows :][: scratch[0]]
         counts += [int((keepers >> token & 1).sum()) for token in range(len(x))]
         right += int((ids == reference.head_topk(x, weight, ids.shape[1])[1]).all(1).sum())

@@ -29,7 +29,7 @@ def spy_on(name):
 
 def test_it_draws_stocks_tokens_and_leaves_it_what_needs_all_logits(log):
     engine = Engine(async_scheduling=False, use_replayssm=False)
-    assert re.search("screened head +on +it samples steps of up to 16 tokens: its copies", log())
+    assert re.search("screened head +on +it samples steps of up to 32 tokens: its copies", log())
     with compared(engine) as pairs:
         answer(engine, OURS, 5)
         assert len(pairs) >= 15 and all(ours == stock for ours, stock in pairs)

@@ -33,7 +33,11 @@ def test_it_goes_by_the_figures_of_that_gpu_and_head_unless_asked():
     assert not head.wins(QWEN._replace(C=1024), SPARK, False).sampled
     assert head.forecast(QWEN, SPARK, False).why.endswith("if the cache gets 11.8 GiB")
     os.environ["GDN_DECODE_HEAD"] = "1"
-    assert head.wins(QWEN, SPARK, True) == ({*range(1, 17)},) * 2
+    assert head.wins(QWEN, SPARK, True) == ({*range(1, 33)},) * 2
+
+
+def test_the_wider_kernels_are_compiled_only_where_they_will_run():
+    assert [Taken(ONE, frozenset(n)).most_tokens for n in ([], [16], [17])] == [16, 16, 32]
 
 
 @pytest.mark.parametrize(("parts", "kept"), [(30, BOTH), (29.9, SAMPLES), (20, SAMPLES)])

@@ -62,6 +62,6 @@ def test_its_drafts_stand_as_often_as_stocks(reports):
 @pytest.mark.parametrize("name", OURS)
 def test_it_compiles_nothing_while_serving(reports, name):
     report = reports(name)
-    assert re.search("screened head +on +it samples steps of up to 16 tokens", report["log"])
+    assert re.search("screened head +on +it samples steps of up to 32 tokens", report["log"])
     assert not report["head_compiled"]
     assert not re.findall("during inference.*gdn_.*|WARNING.*gdn-decode.*", report["log"])

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gdn_decode import ScreenedHead, UnsupportedError, head, reference
@@ -28,7 +28,8 @@ def whole(*shape, most, seed=0):
 
 def assert_exact(x, weight, k, bias=None, dtype=BF16):
     x, weight = x.to(dtype), weight.to(dtype)
-    values, ids = ScreenedHead(weight, drafts=False).topk(x, k, bias)
+    built = ScreenedHead(weight, drafts=False, most_tokens=16 if len(x) <= 16 else 32)
+    values, ids = built.topk(x, k, bias)
     exact_values, exact_ids = reference.head_topk(x, weight, k, bias)
     assert ids.tolist() == exact_ids.tolist()
     torch.testing.assert_close(values, exact_values, rtol=0, atol=0, equal_nan=True)
@@ -52,7 +53,8 @@ def test_a_worked_example(dtype):
 
 
 @settings(max_examples=6)
-@given(st.integers(1, 16), st.integers(1, 64), st.integers(1, 100), st.booleans(), st.integers(0))
+@example(32, 2, 9, True, 0)  # the last token has the sign bit of a word
+@given(st.integers(1, 32), st.integers(1, 64), st.integers(1, 100), st.booleans(), st.integers(0))
 def test_any_batch_and_k(B, k, most, has_bias, seed):
     seed, k = seed % 2**31, k if ON_GPU or B < 3 else min(k, 3)  # the interpreter takes its time
     bias = whole(B, V, most=most, seed=seed + 2) if has_bias else None
@@ -175,7 +177,9 @@ def test_it_names_what_is_wrong_with_a_head():
         ScreenedHead(torch.empty(2**20 + 1, 1, dtype=BF16))
     with pytest.raises(ValueError, match="drafts=False"):
         ScreenedHead(x := torch.zeros(4, 4, dtype=BF16), drafts=False).draft(x)
-    assert scratch_for(2**20, 2**14).size(16) < 2**31
+    with pytest.raises(UnsupportedError, match=r"one of \(16, 32\), got 64"):
+        ScreenedHead(x, most_tokens=64)
+    assert scratch_for(2**20, 2**14, 32).size(32) < 2**31
 
 
 @pytest.mark.gpu

@@ -60,9 +60,9 @@ def head_and_tokens(layer: Layer, device: str, close: float = 0) -> tuple[Screen
     generator = torch.Generator(device).manual_seed(0)
     x = weight.new_empty(MOST_TOKENS, layer.C).normal_(generator=generator)
     if not weight.is_cuda and weight.numel() > _MOST_INTERPRETED:
-        return _Unfilled(weight), x
+        return _Unfilled(weight, most_tokens=MOST_TOKENS), x
     weight.normal_(std=layer.C**-0.5, generator=generator)
     rows = torch.randperm(len(weight), generator=generator, device=device)
     own = rows[: MOST_TOKENS * (count := round(close * len(weight)))].view(MOST_TOKENS, count)
     weight[own] = weight[own] / 64 + x[:, None] * layer.C**-0.5
-    return ScreenedHead(weight), x
+    return ScreenedHead(weight, most_tokens=MOST_TOKENS), x

@@ -10,7 +10,7 @@ from torch import Tensor
 from gdn_decode import ScreenedHead, head
 from gdn_decode.head import reference
 from gdn_decode.head.copies import TAME
-from gdn_decode.head.schedules import DRAFT, MOST_TOKENS, TOPK, Schedule
+from gdn_decode.head.schedules import DRAFT, MOST_TOKENS, TOKENS, TOPK, Schedule
 from gdn_decode.schedule import Gpu, Variant
 
 from ..accuracy import FEW_ROWS, Outcome, worst_head_error, worst_of
@@ -66,7 +66,7 @@ class Head(Operation[Layer]):
         odd=Layer(300, 272, torch.float16),
     )
     rows = Rows(("x", "bias"))
-    benchmark_batches = calibrated_batches = (1, 4, MOST_TOKENS)
+    benchmark_batches = calibrated_batches = (1, 4, *TOKENS)
     most_rows = MOST_TOKENS
     allocations = 1
     wins_only_where_timed = True

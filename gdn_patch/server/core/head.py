@@ -25,6 +25,13 @@ class Taken(NamedTuple):
     sampled: frozenset[int]
     drafted: frozenset[int]
 
+    @property
+    def most_tokens(self) -> int:
+        """For which the head is compiled."""
+        return next(
+            n for n in kernels.head.schedules.TOKENS if n >= max(self.sampled | self.drafted)
+        )
+
 
 def is_asked() -> bool:
     return settings.is_on(os.environ, SWITCH)

@@ -1,5 +1,6 @@
 """A call of the head: its arguments, their checks, and its launches."""
 
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,9 @@ from ..layout import UnsupportedError
 from ..schedule import Gpu, power_of_2
 from . import reference
 from .copies import probe_step
-from .schedules import DRAFT, MOST_TOKENS, TOPK, Schedule, Shape
+from .schedules import DRAFT, TOKENS, TOPK, Schedule, Shape
 from .scores import gdn_decode_head_pick_kernel, gdn_decode_head_score_kernel
-from .scratch import ID_BITS, scratch_for
+from .scratch import ID_BITS, Scratch, scratch_for
 from .screen import (
     gdn_decode_head_gather_kernel,
     gdn_decode_head_round_kernel,
@@ -25,6 +26,7 @@ MOST_K, MOST_ROWS, MOST_COLUMNS = 64, 1 << ID_BITS.value, 1 << 14
 SHORTLIST = 64  # rows that a draft scores again, at least
 
 _SCORERS, _TURN, _DEPTH, _GATHERED = 512, 32, 128, 1024
+_SCORING_ROWS = 384  # of x and the weights, in all stages: what a small GPU has shared memory for
 
 
 class Call(NamedTuple):
@@ -37,9 +39,12 @@ class Call(NamedTuple):
     values: Tensor | None  # None for drafts
     ids: Tensor
     scratch: Tensor
+    most_tokens: int
 
 
-def check_weight(weight: Tensor) -> None:
+def check_head(weight: Tensor, most_tokens: int) -> None:
+    if most_tokens not in TOKENS:
+        raise UnsupportedError(f"`most_tokens`: expected one of {TOKENS}, got {most_tokens!r}")
     sides: dict[str, int | None] = {"vocabulary": None, "C": None}
     layout.expect("weight", weight, sides, weight.device, dense_from=1, dtypes=layout.HALVES)
     if not (0 < len(weight) <= MOST_ROWS and 0 < weight.shape[1] <= MOST_COLUMNS):
@@ -49,12 +54,12 @@ def check_weight(weight: Tensor) -> None:
         )
 
 
-def check_sizes(x: Tensor, k: int, vocabulary: int) -> None:
+def check_sizes(x: Tensor, k: int, vocabulary: int, most_tokens: int) -> None:
     """Those that decide what a call allocates."""
     if x.ndim != 2:
         raise ValueError(f"`x`: expected shape [B, C], got {list(x.shape)}")
-    if len(x) > MOST_TOKENS:
-        raise UnsupportedError(f"`x`: expected at most {MOST_TOKENS} tokens, got {len(x)}")
+    if len(x) > most_tokens:
+        raise UnsupportedError(f"`x`: expected at most {most_tokens} tokens, got {len(x)}")
     if not 1 <= k <= vocabulary:
         raise ValueError(f"`k`: expected 1 to the vocabulary's {vocabulary}, got {k}")
     if k > MOST_K:
@@ -69,11 +74,9 @@ def _check(call: Call) -> None:
         layout.expect("bias", call.bias, sizes, device, dense_from=1, dtypes=(torch.float32,))
 
 
-def _plan(gpu: Gpu, call: Call) -> Plan:
-    _check(call)
+def _launches(gpu: Gpu, call: Call, scratch: Scratch, screening: Schedule) -> list[Launch]:
     (V, C), (B, k) = call.weight.shape, call.ids.shape
-    scratch, scorers = scratch_for(V, C), 2 if gpu.interpreted else _SCORERS
-    is_draft = call.values is None
+    is_draft, scorers = call.values is None, 2 if gpu.interpreted else _SCORERS
     known = dict(
         B=B,
         k=k,
@@ -90,31 +93,37 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         TURN=_TURN,
         MOST_TURNS=power_of_2(-(-V // (scorers * _TURN))),
         DEPTH=_DEPTH,
+        ROWS=screening.rows,
         SCRATCH=scratch,
-        DEPENDENT_LAUNCH=gpu.overlaps_launches,
     )
 
     def launch(kernel: Any, schedule: Schedule, programs: int, **more: Any) -> Launch:
+        more["DEPENDENT_LAUNCH"] = schedule.dependent_launch
         return Launch.of(kernel, schedule, programs if B else 0, known | more)
 
     def fixed(kernel: Any, programs: int, warps: int, stages: int = 1, **more: Any) -> Launch:
         return launch(kernel, Schedule(0, warps, stages, gpu.overlaps_launches), programs, **more)
 
-    def screen(schedule: Schedule) -> Launch:
-        own = dict(ROWS=schedule.rows, DEPENDENT_LAUNCH=schedule.dependent_launch)
-        return launch(gdn_decode_head_screen_kernel, schedule, -(-V // schedule.rows), **own)
-
-    ladder = (DRAFT if is_draft else TOPK).schedules(Shape(V, C), gpu)
     span = power_of_2(scratch.width)
-    before = [
+    stages = _SCORING_ROWS // (scratch.lanes + _TURN) if gpu.backend == "cuda" else 2
+    return [
         fixed(gdn_decode_head_round_kernel, B, min(span // 256, 8), SPAN=span),
-        screen(ladder.at(B)),
+        launch(gdn_decode_head_screen_kernel, screening, -(-V // screening.rows)),
         fixed(gdn_decode_head_threshold_kernel, B, 1),
         fixed(gdn_decode_head_gather_kernel, -(-V // _GATHERED), 4, SPAN=_GATHERED),
-        fixed(gdn_decode_head_score_kernel, scorers, 4, 8 if gpu.backend == "cuda" else 2),
+        fixed(gdn_decode_head_score_kernel, scorers, 4, stages),
+        fixed(gdn_decode_head_pick_kernel, B, 1),
     ]
-    pick = fixed(gdn_decode_head_pick_kernel, B, 1)
-    return Plan(pick, [pick, *map(screen, ladder.values)], before)
+
+
+def _plan(gpu: Gpu, call: Call) -> Plan:
+    _check(call)
+    shape, B = Shape(*call.weight.shape), len(call.x)
+    ladder = (DRAFT if call.values is None else TOPK).schedules(shape, gpu)
+    *before, pick = _launches(gpu, call, scratch_for(*shape, B), ladder.at(B))
+    layouts = [scratch_for(*shape, most) for most in TOKENS if most <= call.most_tokens]
+    every = (_launches(gpu, call, *each) for each in product(layouts, ladder.values))
+    return Plan(pick, [*chain(*every)], before)
 
 
 def _on_cpu(call: Call) -> None:

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 from ..schedule import Gpu, Variant, launch_options
 from ..tuning import Ranges, always
 
-MOST_TOKENS = 16
+TOKENS = 16, 32  # the kernels are compiled for each, and a call takes the first that holds it
+MOST_TOKENS = TOKENS[-1]
 
 
 class Shape(NamedTuple):

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..overlap import await_previous_kernel
-from .scratch import ID_BITS, SCORER_BITS, TOKENS, float_of, ordinal_of, part_of
+from .scratch import ID_BITS, SCORER_BITS, float_of, ordinal_of, part_of
 
 _NO_KEY = tl.constexpr(-(2**63))
 _LAST_ID = tl.constexpr((1 << ID_BITS.value) - 1)
@@ -41,6 +41,7 @@ def gdn_decode_head_score_kernel(
     """
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
+    TOKENS: tl.constexpr = SCRATCH.lanes
     scorer, count = tl.program_id(0), tl.load(scratch_ptr)
     token, column = tl.arange(0, TOKENS)[:, None], tl.arange(0, DEPTH)
     keys_ptr = part_of(scratch_ptr, SCRATCH.tokens, tl.int64) + token * SCRATCH.rows

@@ -1,14 +1,14 @@
 """What the head's kernels hand to each other, and numbers that sort as its results must."""
 
+import functools
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from .copies import ROW_MULTIPLE, padded, width_of
-from .schedules import MOST_TOKENS
+from .schedules import TOKENS
 
-TOKENS = tl.constexpr(MOST_TOKENS)
 GROUPS = tl.constexpr(1024)  # of rows. Each has a floor: the best of its rows' lower bounds.
 ID_BITS, SCORER_BITS = tl.constexpr(20), tl.constexpr(10)
 LOWEST = tl.constexpr(-(2**31))  # below the ordinal of -inf
@@ -19,6 +19,7 @@ class Scratch(NamedTuple):
 
     rows: int  # padded
     width: int
+    lanes: int  # the tokens that it has room for
     facts: int  # [4, tokens]: t, |y|, |r| and m.y
     thresholds: int  # [tokens]
     z: int  # int8 [tokens, 2, width]: the high byte, and the low one
@@ -31,13 +32,15 @@ class Scratch(NamedTuple):
         return self.tokens + B * 2 * self.rows
 
 
-def scratch_for(vocabulary: int, C: int) -> Scratch:
+@functools.lru_cache
+def scratch_for(vocabulary: int, C: int, B: int) -> Scratch:
     rows, width = padded(vocabulary, ROW_MULTIPLE), width_of(C)
+    lanes = next(most for most in TOKENS if most >= B)
     per_token = 4, 1, width // 2, GROUPS.value, 2 << SCORER_BITS.value
     offsets = [32]
-    for size in (*(MOST_TOKENS * words for words in per_token), 2 * rows):
+    for size in (*(lanes * words for words in per_token), 2 * rows):
         offsets.append(offsets[-1] + padded(size, 32))
-    return Scratch(rows, width, *offsets)
+    return Scratch(rows, width, lanes, *offsets)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..overlap import await_previous_kernel
 from . import copies
-from .scratch import GROUPS, LOWEST, TOKENS, float_of, ordinal_of, part_of
+from .scratch import GROUPS, LOWEST, float_of, ordinal_of, part_of
 
 _TAME, _LEAST_LENGTH = tl.constexpr(copies.TAME), tl.constexpr(copies.LEAST_LENGTH)
 _TILE_ROWS, _TILE_BYTES = tl.constexpr(copies.TILE_ROWS), tl.constexpr(copies.TILE_BYTES)
@@ -56,9 +56,9 @@ def gdn_decode_head_round_kernel(
     facts_ptr = part_of(scratch_ptr, SCRATCH.facts + token, tl.float32)
     squares = tl.where(is_tame & is_fresh, y * y, float("inf"))
     tl.store(facts_ptr, t)
-    tl.store(facts_ptr + TOKENS, tl.sqrt(tl.sum(squares)) + _LEAST_LENGTH)
-    tl.store(facts_ptr + 2 * TOKENS, tl.sqrt(tl.sum(r * r)) + _LEAST_LENGTH)
-    tl.store(facts_ptr + 3 * TOKENS, tl.sum(mean * y))
+    tl.store(facts_ptr + SCRATCH.lanes, tl.sqrt(tl.sum(squares)) + _LEAST_LENGTH)
+    tl.store(facts_ptr + 2 * SCRATCH.lanes, tl.sqrt(tl.sum(r * r)) + _LEAST_LENGTH)
+    tl.store(facts_ptr + 3 * SCRATCH.lanes, tl.sum(mean * y))
     tl.store(scratch_ptr + SCRATCH.floors + token * GROUPS + tl.arange(0, GROUPS), LOWEST)
     tl.store(scratch_ptr, 0, token == 0)
 
@@ -103,6 +103,7 @@ def gdn_decode_head_screen_kernel(
     """
     if DEPENDENT_LAUNCH:
         await_previous_kernel()
+    TOKENS: tl.constexpr = SCRATCH.lanes
     ACROSS: tl.constexpr = SCRATCH.width * BITS // 8
     program, local = tl.program_id(0), tl.arange(0, ROWS)[:, None]
     byte, lane = tl.arange(0, _TILE_BYTES), tl.arange(0, 2 * TOKENS)[None, :]
@@ -189,7 +190,7 @@ def gdn_decode_head_gather_kernel(
         # A score of -inf loses, if only as a tie, to all rows with lower ids.
         is_barred = (upper == -float("inf")) & (row >= kept)
         is_behind = upper < tl.load(thresholds_ptr + token)
-        keepers |= tl.where(is_barred | is_behind | (row >= V), 0, 1 << token)
+        keepers |= tl.where(is_barred | is_behind | (row >= V), 0, 1) << token
     survives = (keepers != 0).to(tl.int32)
     if tl.sum(survives) > 0:
         first = tl.atomic_add(scratch_ptr, tl.sum(survives), sem="relaxed")

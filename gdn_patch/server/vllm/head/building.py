@@ -137,7 +137,7 @@ def _build(worker: Any, for_cache: int) -> "Head | Verdict":
         return taken
     from .sampling import Head
 
-    head = Head(runner, Shard(lm_head, drafts=bool(taken.drafted)), taken)
+    head = Head(runner, Shard(lm_head, taken), taken)
     head.compile(runner)
     return head
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....linear_layer import UnreadableError, require_class, require_off
 from ....own_kernels import kernels
+from ...core.head import Taken
 
 
 def weight_of(lm_head: Any) -> Tensor:
@@ -32,9 +33,11 @@ def _of_all_ranks(values: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Shard:
-    def __init__(self, lm_head: Any, drafts: bool):
+    def __init__(self, lm_head: Any, taken: Taken):
         self.lm_head, self.is_split = lm_head, lm_head.tp_size > 1
-        self.screened = kernels.ScreenedHead(weight_of(lm_head), drafts=drafts)
+        self.screened = kernels.ScreenedHead(
+            weight_of(lm_head), drafts=bool(taken.drafted), most_tokens=taken.most_tokens
+        )
         first = lm_head.shard_indices.org_vocab_start_index
         self.rows = slice(first, first + len(self.screened.weight))
         self.is_stale = False
