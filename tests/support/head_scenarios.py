@@ -84,6 +84,8 @@ def beside_stocks_sampler(driver):
     with compared(driver) as pairs:
         for kinds in (*([kind] for kind in OURS), OURS, OURS[1:] + STOCKS[:1]):
             answer(driver, kinds, 60)
+        for copies in (2, 5):  # steps of over 16 tokens, with drafts and without
+            answer(driver, OURS * copies, 12)
     return sum(ours == stock for ours, stock in pairs), len(pairs)
 
 

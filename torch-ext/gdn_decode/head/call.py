@@ -105,13 +105,14 @@ def _launches(gpu: Gpu, call: Call, scratch: Scratch, screening: Schedule) -> li
         return launch(kernel, Schedule(0, warps, stages, gpu.overlaps_launches), programs, **more)
 
     span = power_of_2(scratch.width)
-    stages = _SCORING_ROWS // (scratch.lanes + _TURN) if gpu.backend == "cuda" else 2
+    on_nvidia = scratch.lanes // 4, _SCORING_ROWS // (scratch.lanes + _TURN)
+    scoring = on_nvidia if gpu.backend == "cuda" else (4, 2)  # warps and stages
     return [
         fixed(gdn_decode_head_round_kernel, B, min(span // 256, 8), SPAN=span),
         launch(gdn_decode_head_screen_kernel, screening, -(-V // screening.rows)),
         fixed(gdn_decode_head_threshold_kernel, B, 1),
         fixed(gdn_decode_head_gather_kernel, -(-V // _GATHERED), 4, SPAN=_GATHERED),
-        fixed(gdn_decode_head_score_kernel, scorers, 4, stages),
+        fixed(gdn_decode_head_score_kernel, scorers, *scoring),
         fixed(gdn_decode_head_pick_kernel, B, 1),
     ]
 
