@@ -224,10 +224,26 @@ def test_a_long_steps_decoding_rows_and_prompts_are_attended_apart(gdn_layer, mo
     seam.stock.side_effect = flash
     for _ in range(2):  # the first call also warms ours up
         x["out"].fill_(torch.nan)
-        seam.function(**as_vllm_calls(x), fa_version=3, scheduler_metadata="for all three")
+        with mock.patch.object(attention, "_run", wraps=attention._run) as ours:
+            seam.function(**as_vllm_calls(x), fa_version=3, scheduler_metadata="for all three")
+    assert "workspace" in ours.call_args.kwargs  # it runs beside the host's kernel and its scratch
     assert_close(x["out"], exact, 1, 3e-4)
     given = seam.stock.call_args.kwargs
     assert given["seqused_k"].tolist() == [30] and given["scheduler_metadata"] is None
+
+
+@pytest.mark.gpu
+def test_two_parts_at_once_see_what_came_before_and_end_before_what_follows():
+    def slowly(target, source):
+        torch.cuda._sleep(20_000_000)
+        target.copy_(source)
+
+    given, first, second = torch.zeros(3, 1, device=DEVICE)
+    for number in (1, 2):  # in the first round, loading the kernels orders everything
+        slowly(given, torch.full_like(given, number))
+        parts = lambda: first.copy_(given), lambda: slowly(second, given + 0)
+        mixed_attention.at_once(*parts, given.device)
+        assert (first + second).item() == 2 * number
 
 
 def test_the_comparison_on_unreviewed_code_has_shared_prefixes(monkeypatch):

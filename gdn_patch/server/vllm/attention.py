@@ -86,6 +86,20 @@ def _run(call: Arguments, **sharing: Any) -> None:
     )
 
 
+def _run_in_two(
+    stock: Function, call: Arguments, leading: mixed_attention.Leading, shares: bool
+) -> None:
+    own = mixed_attention.call_for(call, leading)
+    # Taken any later, the workspace could be the scratch that the host's kernel is still using.
+    if shares:
+        scratch = prefix_groups.arguments_for(own)
+    else:
+        new = kernels.attention.new_workspace(own["q"], own["k"], max_query_len=leading.queries)
+        scratch = {"workspace": new}
+    prompts = functools.partial(stock, **mixed_attention.call_after(call, leading))
+    mixed_attention.at_once(prompts, functools.partial(_run, own, **scratch), call["q"].device)
+
+
 def _warm_up(stock: Function, call: Arguments, wins: Wins, is_ours: bool, shares: bool) -> None:
     """Compiles and measures the kernels that may get a later step. They write only `out`."""
     for variant in wins.shared:
@@ -129,11 +143,9 @@ def _take(name: str, stock: Function, call: Arguments) -> bool:
         if not in_capture(q):
             _warm_up(stock, call, wins, is_ours, wins.shares(*step))
     if not is_ours and (leading := mixed_attention.leading_rows(call)):
-        step = leading.rows, leading.queries
-        if is_ours := wins.takes(*step):
-            stock(**mixed_attention.call_after(call, leading))
-            call = mixed_attention.call_for(call, leading)
-    if is_ours:
+        if is_ours := wins.takes(leading.rows, leading.queries):
+            _run_in_two(stock, call, leading, wins.shares(leading.rows, leading.queries))
+    elif is_ours:
         _run(call, **prefix_groups.arguments_for(call) if wins.shares(*step) else {})
     return is_ours
 

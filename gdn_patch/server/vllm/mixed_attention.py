@@ -1,11 +1,15 @@
 """Cuts the attention of a step that holds a prompt in two: its decoding rows, and its prompts.
 
 FlashAttention 3 gives each decoding row a tile of a prompt's size, which walks all its keys alone.
+The two parts run at once: the prompts' few, long tiles leave processors idle, and the memory too.
 """
 
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...features import LEAN_STEP
@@ -16,7 +20,7 @@ from . import host, steps
 
 # Outside these, the second call cost more than it gained: docs/performance.md.
 LEAST_KEYS, LEAST_QUERIES = 8192, 256  # of the longest request, and of the longest prompt
-_ROWS = range(2, 33)
+_ROWS = range(2, 101)
 _BY_ROW = "block_table", "seqused_k", "q_descale", "k_descale", "v_descale"
 
 
@@ -63,3 +67,23 @@ def call_for(call: Arguments, leading: Leading) -> Arguments:
 def call_after(call: Arguments, leading: Leading) -> Arguments:
     own, starts = _tables(call, slice(leading.rows, None)), call["cu_seqlens_q"][leading.rows :]
     return {**call, **own, "cu_seqlens_q": starts, "scheduler_metadata": None}
+
+
+@functools.cache
+def _second_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream()
+
+
+def at_once(
+    first: Callable[[], object], second: Callable[[], object], device: torch.device
+) -> None:
+    """`second` gets the processors that `first` leaves, and must allocate nothing."""
+    streams = torch.get_device_module(device)
+    own, other = streams.current_stream(), _second_stream(device)
+    other.wait_stream(own)
+    first()
+    try:
+        with streams.stream(other):
+            second()
+    finally:
+        own.wait_stream(other)
