@@ -42,8 +42,9 @@ def wins(layer: LayerFacts, device: torch.device | Gpu) -> Ranges[bool]:
 def host_is_faster(layer: LayerFacts, prompts: Prompts) -> bool:
     """By FlashInfer's times in docs/performance.md."""
     heads, length = prompts.rows * layer.shape.HV, prompts.tokens / prompts.rows
-    # It wins once the heads fill the GPU, and where it splits a long prompt among few heads.
-    wins = heads >= 96 or (heads <= 32 and length >= max(8192, 512 * layer.shape.HV))
+    # It wins once the heads fill the GPU, and where it splits a long prompt among few heads. Where
+    # that only ties, the other users' longest gap is still shorter with it: docs/lean-step.md.
+    wins = heads >= 96 or (heads <= 32 and length >= 8192)
     # Only then is the GPU busy for longer than the host's Python, which is four times ours.
     is_large = prompts.tokens >= max(4096, 5e8 / (layer.hidden_size * layer.shape.HV))
     # Short prompts stay, as the host may copy a whole state for each.
