@@ -1,6 +1,5 @@
 """What the head's kernels hand to each other, and numbers that sort as its results must."""
 
-import functools
 from typing import NamedTuple
 
 import triton
@@ -32,7 +31,6 @@ class Scratch(NamedTuple):
         return self.tokens + B * 2 * self.rows
 
 
-@functools.lru_cache
 def scratch_for(vocabulary: int, C: int, B: int) -> Scratch:
     rows, width = padded(vocabulary, ROW_MULTIPLE), width_of(C)
     lanes = next(most for most in TOKENS if most >= B)
