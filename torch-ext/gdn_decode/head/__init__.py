@@ -63,7 +63,8 @@ class ScreenedHead:
     ) -> Tensor:
         weight, B = self.weight, x.shape[0]
         ids = weight.new_empty(B, k, dtype=torch.int64)
-        scratch = weight.new_empty(scratch_for(*weight.shape, B).size(B), dtype=torch.int32)
+        vocabulary, C = weight.shape
+        scratch = weight.new_empty(scratch_for(vocabulary, C, B).size(B), dtype=torch.int32)
         launcher(
             Call(x, weight, self._columns, *copy, bias, values, ids, scratch, self.most_tokens)
         )
