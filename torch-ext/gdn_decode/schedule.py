@@ -57,6 +57,11 @@ def launch_options(warps: int, dependent_launch: bool, registers: int | None) ->
     return {name: value for name, value in options.items() if value}
 
 
+def size_for(tokens: int, sizes: tuple[int, ...]) -> int:
+    """Of the ascending sizes that a kernel is compiled for, the first that holds them."""
+    return next(size for size in sizes if size >= tokens)
+
+
 def power_of_2(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 

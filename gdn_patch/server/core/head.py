@@ -28,9 +28,8 @@ class Taken(NamedTuple):
     @property
     def most_tokens(self) -> int:
         """For which the head is compiled."""
-        return next(
-            n for n in kernels.head.schedules.TOKENS if n >= max(self.sampled | self.drafted)
-        )
+        most = max(self.sampled | self.drafted)
+        return kernels.schedule.size_for(most, kernels.head.schedules.TOKENS)
 
 
 def is_asked() -> bool:

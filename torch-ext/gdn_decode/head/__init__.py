@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from ..schedule import size_for
 from . import copies
 from .call import Call, check_head, check_sizes, launcher
 from .copies import Copy
+from .schedules import TOKENS
 from .scratch import scratch_for
 
 
@@ -24,9 +26,11 @@ class ScreenedHead:
     def __init__(self, weight: Tensor, *, drafts: bool = True, most_tokens: int = 16):
         check_head(weight, most_tokens)
         self.weight, self.most_tokens = weight.detach(), most_tokens
-        self._columns = weight.new_zeros(3, copies.width_of(weight.shape[1]), dtype=torch.float32)
+        vocabulary, C = weight.shape
+        self._columns = weight.new_zeros(3, copies.width_of(C), dtype=torch.float32)
         self._bytes = copies.empty_copy(weight, 8)
         self._nibbles = copies.empty_copy(weight, 4) if drafts else None
+        self._scratch = {size: scratch_for(vocabulary, C, size) for size in TOKENS}
         self.refresh()
 
     def refresh(self) -> None:
@@ -63,8 +67,7 @@ class ScreenedHead:
     ) -> Tensor:
         weight, B = self.weight, x.shape[0]
         ids = weight.new_empty(B, k, dtype=torch.int64)
-        vocabulary, C = weight.shape
-        scratch = weight.new_empty(scratch_for(vocabulary, C, B).size(B), dtype=torch.int32)
+        scratch = weight.new_empty(self._scratch[size_for(B, TOKENS)].size(B), dtype=torch.int32)
         launcher(
             Call(x, weight, self._columns, *copy, bias, values, ids, scratch, self.most_tokens)
         )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..schedule import size_for
 from .copies import ROW_MULTIPLE, padded, width_of
 from .schedules import TOKENS
 
@@ -33,7 +34,7 @@ class Scratch(NamedTuple):
 
 def scratch_for(vocabulary: int, C: int, B: int) -> Scratch:
     rows, width = padded(vocabulary, ROW_MULTIPLE), width_of(C)
-    lanes = next(most for most in TOKENS if most >= B)
+    lanes = size_for(B, TOKENS)
     per_token = 4, 1, width // 2, GROUPS.value, 2 << SCORER_BITS.value
     offsets = [32]
     for size in (*(lanes * words for words in per_token), 2 * rows):

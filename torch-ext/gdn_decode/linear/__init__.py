@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..launch import Launch, Launcher, Plan
-from ..schedule import SMALLEST_DOT, Gpu
+from ..schedule import SMALLEST_DOT, Gpu, size_for
 from . import batched as batching
 from .call import FP8, MOST_TOKENS, Call, check, check_addresses, kernel_arguments
 from .kernel import gdn_decode_linear_kernel
@@ -79,7 +79,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         programs = -(-len(weight) // rows) - (-known["side_rows"] // rows)
         return Launch.of(gdn_decode_linear_kernel, schedule, programs if known["T"] else 0, every)
 
-    chosen = launch(next(tokens for tokens in TOKENS if tokens >= known["T"]))
+    chosen = launch(size_for(known["T"], TOKENS))
     return Plan(chosen, list(map(launch, TOKENS)), compiles_slowly=True)
 
 

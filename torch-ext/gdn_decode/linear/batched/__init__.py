@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ...launch import Launch, Launcher, Plan
 from ...layout import check_workspace
-from ...schedule import Gpu, power_of_2
+from ...schedule import Gpu, power_of_2, size_for
 from ..call import BLOCK, FP8, MOST_BATCHED, Call, check, kernel_arguments
 from ..reference import on_cpu
 from .ends import gdn_decode_batched_norm_kernel, gdn_decode_batched_sum_kernel
@@ -65,7 +65,7 @@ def _plan(gpu: Gpu, call: Call) -> Plan:
         own = dict(TILE=tile, PARTS=tile.parts, DEPENDENT_LAUNCH=schedule.dependent_launch)
         return [Launch.of(*step, known | own) for step in steps]
 
-    *before, chosen = launches(next(tokens for tokens in TOKENS if tokens >= T))
+    *before, chosen = launches(size_for(T, TOKENS))
     every = [launch for tokens in TOKENS for launch in launches(tokens)]
     return Plan(chosen, every, before, compiles_slowly=True)
 
