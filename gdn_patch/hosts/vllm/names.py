@@ -30,6 +30,7 @@ TOKENS_PARAMETERS = (
 # Methods
 DECODE = "_forward_core_decode_non_spec"
 CORE = "_forward_core"
+NEXT_OUTPUTS = "get_output_async"
 OUTPUT_HANDLER = "_run_output_handler"
 CONFIG_FILE = "load_config_file"
 WARM_UP = "compile_or_warm_up_model"
