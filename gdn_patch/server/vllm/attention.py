@@ -142,12 +142,14 @@ def _take(name: str, stock: Function, call: Arguments) -> bool:
         _warmed.add(kernel)
         if not in_capture(q):
             _warm_up(stock, call, wins, is_ours, wins.shares(*step))
-    if not is_ours and (leading := mixed_attention.leading_rows(call)):
-        if is_ours := wins.takes(leading.rows, leading.queries):
-            _run_in_two(stock, call, leading, wins.shares(leading.rows, leading.queries))
-    elif is_ours:
+    if is_ours:
         _run(call, **prefix_groups.arguments_for(call) if wins.shares(*step) else {})
-    return is_ours
+        return True
+    leading = mixed_attention.leading_rows(call)
+    if leading and wins.takes(leading.rows, leading.queries):
+        _run_in_two(stock, call, leading, wins.shares(leading.rows, leading.queries))
+        return True
+    return False
 
 
 def _attend(name: str, stock: Function, *positional: Any, **call: Any) -> Any:
