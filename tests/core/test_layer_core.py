@@ -162,7 +162,8 @@ def test_without_rings_drafts_are_the_hosts_and_with_them_plain_decodes_are_refu
         (2560, 32, 800, 8000, False),
         (2560, 32, 8, 4096, False),
         (2560, 32, 2, 8192, False),
-        (2560, 32, 1, 8191, False),
+        (2560, 32, 1, 7000, False),
+        (2560, 32, 1, 14 * 576, True),  # what fits into 8,192 beside other users' tokens
         (2560, 32, 1, 8192, True),
         (5120, 16, 1, 8192, True),
         (5120, 48, 2, 4096, True),

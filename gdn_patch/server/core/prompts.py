@@ -14,6 +14,8 @@ from .decoding import step_needs
 from .views import EngineFacts, LayerFacts, Prompts
 
 SWITCH = settings.LEAN_STEP
+# A step of 8,192 tokens also holds the decoding rows, and a prompt is then cut to whole blocks.
+_LONG_CHUNK = 7168
 
 
 def is_forced() -> bool:
@@ -43,8 +45,8 @@ def host_is_faster(layer: LayerFacts, prompts: Prompts) -> bool:
     """By FlashInfer's times in docs/performance.md."""
     heads, length = prompts.rows * layer.shape.HV, prompts.tokens / prompts.rows
     # It wins once the heads fill the GPU, and where it splits a long prompt among few heads. Where
-    # that only ties, the other users' longest gap is still shorter with it: docs/lean-step.md.
-    wins = heads >= 96 or (heads <= 32 and length >= 8192)
+    # that only ties, the other users' longest gap stays stock's with it: docs/lean-step.md.
+    wins = heads >= 96 or (heads <= 32 and length >= _LONG_CHUNK)
     # Only then is the GPU busy for longer than the host's Python, which is four times ours.
     is_large = prompts.tokens >= max(4096, 5e8 / (layer.hidden_size * layer.shape.HV))
     # Short prompts stay, as the host may copy a whole state for each.
