@@ -126,6 +126,12 @@ class Search:
             )
         return families
 
+    def _time_at(
+        self, variant: Variant, batch: int, schedules: list[AnySchedule]
+    ) -> list[choose.Timing]:
+        work = self.operation, variant, self.layer, batch, schedules
+        return timings.time_schedules(*work, self.stock, self.room, self.left_out)
+
     def _time(self, families: choose.Families) -> dict[Variant, choose.ByBatch]:
         """All schedules at three batch sizes, then the promising ones at the others."""
         timed: dict[Variant, choose.ByBatch] = {variant: {} for variant in self.group}
@@ -144,8 +150,7 @@ class Search:
                         if (schedule in finalists or schedule == before)
                         and not variant.fault_in(schedule)
                     ]
-                    work = self.operation, variant, self.layer, batch, schedules
-                    if found := timings.time_schedules(*work, self.stock, self.room, self.left_out):
+                    if found := self._time_at(variant, batch, schedules):
                         timed[variant][batch] = found
         return timed
 

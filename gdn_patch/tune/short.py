@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from gdn_decode.schedule import Variant
@@ -11,6 +12,11 @@ from . import choose, validate
 from .search import Search
 
 _MOST_NOISE, _MOST_NOISY_SHARE = 0.2, 1 / 3  # of one timing, and of all of them
+_RETAKES = 3
+
+
+def _is_quiet(found: list[choose.Timing]) -> bool:
+    return all(timing.noise <= _MOST_NOISE for timing in found)
 
 
 class WrongError(Exception):
@@ -43,8 +49,7 @@ class ShortSearch(Search):
         return [batch for batch in every if batch in self.operation.calibrated_batches] or every
 
     def _wins(self, schedule: AnySchedule, found: list[choose.Timing], run: str) -> bool:
-        is_quiet = all(timing.noise <= _MOST_NOISE for timing in found)
-        return is_quiet and choose.wins_clearly(schedule, found)
+        return _is_quiet(found) and choose.wins_clearly(schedule, found)
 
     def _family(self, schedule: AnySchedule) -> Hashable:
         self.on_check(True)
@@ -63,6 +68,11 @@ class ShortSearch(Search):
         every = [t for by_batch in timed.values() for found in by_batch.values() for t in found]
         if sum(timing.noise > _MOST_NOISE for timing in every) > _MOST_NOISY_SHARE * len(every):
             raise NoisyError
+        # The result is kept, so a moment's noise would give a size to the host for good.
+        for _, (variant, by_batch) in product(range(_RETAKES), timed.items()):
+            for batch, found in by_batch.items():
+                if not _is_quiet(found):
+                    by_batch[batch] = self._time_at(variant, batch, [*found[0].ours]) or found
         return timed
 
     def entries(self) -> dict[AnyKey, Entry]:

@@ -27,7 +27,8 @@ QUIET = 10, 12, 12, 0.01  # ours, the peer's usual and least time, and the noise
 def wins(path, monkeypatch):
     def search(**by_batch):
         def times(operation, variant, layer, batch, schedules, *_):
-            ours, usual, least, noise = by_batch.get(f"at_{batch}", QUIET)
+            given = by_batch.get(f"at_{batch}", QUIET)
+            ours, usual, least, noise = given.pop(0) if isinstance(given, list) else given
             return [Timing(dict.fromkeys(schedules, ours), {"a": usual}, {"a": least}, noise)]
 
         monkeypatch.setattr(timings, "time_schedules", times)
@@ -50,6 +51,13 @@ def wins(path, monkeypatch):
 def test_stock_keeps_all_but_a_clear_win(wins, timing):
     assert wins() == tuning.always(True)
     assert wins(at_16=timing) == ((4, True), (63, False), (math.inf, True))
+
+
+@pytest.mark.parametrize("bursts", [1, 3])
+def test_a_size_is_timed_again_until_it_is_quiet_and_no_further(wins, bursts):
+    noisy, slow = [(30, 12, 12, 0.6)] * bursts, (24, 12, 12, 0)
+    assert wins(at_1=[*noisy, QUIET, slow]) == tuning.always(True)
+    assert not wins(at_1=[*noisy, slow, QUIET]).at(1)
 
 
 def test_much_noise_gives_no_figures(wins):
