@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from itertools import product
 from typing import Any
 
 from gdn_decode.schedule import Variant
@@ -69,11 +68,15 @@ class ShortSearch(Search):
         if sum(timing.noise > _MOST_NOISE for timing in every) > _MOST_NOISY_SHARE * len(every):
             raise NoisyError
         # The result is kept, so a moment's noise would give a size to the host for good.
-        for _, (variant, by_batch) in product(range(_RETAKES), timed.items()):
+        for _ in range(_RETAKES):
+            self._retake_noisy(timed)
+        return timed
+
+    def _retake_noisy(self, timed: dict[Variant, choose.ByBatch]) -> None:
+        for variant, by_batch in timed.items():
             for batch, found in by_batch.items():
                 if not _is_quiet(found):
                     by_batch[batch] = self._time_at(variant, batch, [*found[0].ours]) or found
-        return timed
 
     def entries(self) -> dict[AnyKey, Entry]:
         """The rest of the group must round alike. The host keeps its work."""

@@ -12,7 +12,7 @@ from ..states import STATES
 
 SWITCH = settings.PROJECTIONS
 _FEW, _MANY = kernels.linear.schedules.TOKENS, kernels.linear.batched.schedules.TOKENS
-TOKENS = sorted({*_FEW, *_MANY})
+TOKENS = tuple(sorted({*_FEW, *_MANY}))
 # Figures are for a layer that is not compiled. A compiled one is harder to beat, so there we take
 # only the sizes at which our lead is wide.
 MOST_IF_COMPILED = 4
@@ -35,12 +35,12 @@ class Wins(NamedTuple):
         return _size_for(tokens) in self.batched
 
     def __str__(self) -> str:
-        has_gaps = list(self.sizes) != TOKENS[: len(self.sizes)]
+        has_gaps = self.sizes != TOKENS[: len(self.sizes)]
         return f"{'some ' * has_gaps}steps of up to {self.sizes[-1]} tokens"
 
 
 def _size_for(tokens: int) -> int | None:
-    return next((size for size in TOKENS if 0 < tokens <= size), None)
+    return kernels.schedule.size_for(tokens, TOKENS) if 0 < tokens <= TOKENS[-1] else None
 
 
 def is_asked() -> bool:
