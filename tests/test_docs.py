@@ -58,6 +58,17 @@ def test_the_readmes_table_is_the_measured_one():
     assert headline.table(report) in PAGES[0].read_text()
 
 
+@pytest.mark.parametrize("result", ["agents", "long_prompts", "free_turns"])
+def test_the_servers_other_tables_are_the_measured_ones(result):
+    page = (ROOT / "docs/performance.md").read_text()
+    table = re.search(rf"results/{result}\.json\).*?\n(\|.*?)\n\n", page, re.S)[1]
+    cells = [{*re.findall(r"[\d,.]+", row)} for row in table.splitlines()]
+    for load in json.loads((ROOT / f"benchmarks/results/{result}.json").read_text())["loads"]:
+        for server in load.keys() & {*headline.SERVERS, "our prefill", "without"}:
+            figures = (load[server][x] for x in ("tokens_per_s", "first_token_ms", "gap_p99_ms"))
+            assert any(map({f"{figure['median']:,.0f}" for figure in figures}.issubset, cells))
+
+
 def test_each_result_has_a_commit_and_a_place_in_the_docs():
     page = (ROOT / "docs/performance.md").read_text()
     for result in (ROOT / "benchmarks/results").iterdir():
