@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from unittest import mock
 
+import pytest
 import torch
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as home
 from vllm.v1.worker import gpu_worker
@@ -15,6 +16,7 @@ from gdn_patch.server.core.rings import Rings
 from gdn_patch.server.vllm import facts
 from gdn_patch.server.vllm.engine import prefill_tables, step_reuse
 from support import cache_audit, tiny
+from support.driving import mtp
 from support.tiny import RIGHT, SPOILT, Engine
 
 
@@ -81,6 +83,16 @@ def test_vllm_can_take_any_prompts_back_beside_deferred_rows():
     gdn_patch.unpatch()  # the rings stay ours
     engine.run()
     assert engine.worst_error() < RIGHT
+
+
+@pytest.mark.parametrize("options", [{}, mtp()], ids=["plain", "drafts"])
+def test_prompts_are_alone_until_another_request_decodes(options):
+    engine = Engine(**options)
+    for expected in (True, False):
+        engine.add(engine.prompt(5), 20)
+        with mock.patch.object(prompts, "host_is_faster", return_value=False) as choice:
+            engine.run(3)
+        assert {call.args[1].are_alone for call in choice.call_args_list} == {expected}
 
 
 def test_the_warm_up_runs_vllms_prefill_and_attention_besides_ours():

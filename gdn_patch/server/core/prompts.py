@@ -44,9 +44,10 @@ def wins(layer: LayerFacts, device: torch.device | Gpu) -> Ranges[bool]:
 def host_is_faster(layer: LayerFacts, prompts: Prompts) -> bool:
     """By FlashInfer's times in docs/performance.md."""
     heads, length = prompts.rows * layer.shape.HV, prompts.tokens / prompts.rows
-    # It wins once the heads fill the GPU, and where it splits a long prompt among few heads. Where
-    # that only ties, the other users' longest gap stays stock's with it: docs/lean-step.md.
-    wins = heads >= 96 or (heads <= 32 and length >= _LONG_CHUNK)
+    # It wins once the heads fill the GPU, and where it splits a long prompt among few heads. At 32
+    # ours is a little faster, but lengthens the other users' longest gap: docs/lean-step.md.
+    has_few_heads = heads < 32 or (heads == 32 and not prompts.are_alone)
+    wins = heads >= 96 or (has_few_heads and length >= _LONG_CHUNK)
     # Only then is the GPU busy for longer than the host's Python, which is four times ours.
     is_large = prompts.tokens >= max(4096, 5e8 / (layer.hidden_size * layer.shape.HV))
     # Short prompts stay, as the host may copy a whole state for each.
