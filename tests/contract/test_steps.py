@@ -88,11 +88,11 @@ def test_vllm_can_take_any_prompts_back_beside_deferred_rows():
 @pytest.mark.parametrize("options", [{}, mtp()], ids=["plain", "drafts"])
 def test_prompts_are_alone_until_another_request_decodes(options):
     engine = Engine(**options)
-    for expected in (True, False):
+    for others_wait in (False, True):
         engine.add(engine.prompt(5), 20)
         with mock.patch.object(prompts, "host_is_faster", return_value=False) as choice:
             engine.run(3)
-        assert {call.args[1].are_alone for call in choice.call_args_list} == {expected}
+        assert {call.args[2] for call in choice.call_args_list} == {others_wait}
 
 
 def test_the_warm_up_runs_vllms_prefill_and_attention_besides_ours():

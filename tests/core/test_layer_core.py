@@ -175,10 +175,11 @@ def test_flashinfer_keeps_only_steps_of_long_prompts(hidden, HV, rows, tokens, k
     step = Prompts(rows, tokens, *[None] * 3)
     for backend, expected in (("flashinfer", keeps), ("triton", False)):
         facts = replace(FACTS, shape=Layer(16, HV).shape, hidden_size=hidden, prefill=backend)
-        assert prompts.host_is_faster(facts, step) == expected
+        assert prompts.host_is_faster(facts, step, others_wait=True) == expected
 
 
 @pytest.mark.parametrize(("HV", "rows", "keeps"), [(32, 1, False), (16, 1, True), (32, 8, True)])
 def test_without_other_users_flashinfer_keeps_only_what_it_runs_faster(HV, rows, keeps):
     facts = replace(FACTS, shape=Layer(16, HV).shape, hidden_size=5120, prefill="flashinfer")
-    assert prompts.host_is_faster(facts, Prompts(rows, 8192, *[None] * 3, are_alone=True)) == keeps
+    step = Prompts(rows, 8192, *[None] * 3)
+    assert prompts.host_is_faster(facts, step, others_wait=False) == keeps

@@ -103,7 +103,8 @@ class LayerCore:
         rings = self.rings if self.rings and self.rings.deferred_rows(step) else None
         # The prompts go first, as the host's prefill writes all rows of the output.
         beside = None if rings else step.decodes
-        is_lean = self._run_prompts(prompts, beside, x, Rows.PROMPTS if rings else Rows.ALL)
+        or_else = Rows.PROMPTS if rings else Rows.ALL
+        is_lean = self._run_prompts(prompts, beside, x, or_else, others_wait=bool(step.decodes))
         if not step.decodes:
             return
         if rings:
@@ -125,15 +126,21 @@ class LayerCore:
             self.layer.skip_norm()
         if not prompts:
             return
-        self._run_prompts(prompts, None, prompted := x.at(drafts.prompt_tokens), Rows.PROMPTS)
+        prompted = x.at(drafts.prompt_tokens)
+        self._run_prompts(prompts, None, prompted, Rows.PROMPTS, others_wait=True)
         if isinstance(drafts.tokens, Tensor):  # so the parts were copies
             x.out[drafts.tokens], x.out[drafts.prompt_tokens] = drafted.out, prompted.out
 
     def _run_prompts(
-        self, prompts: Prompts, beside: Decodes | None, x: Activations, or_else: Rows
+        self,
+        prompts: Prompts,
+        beside: Decodes | None,
+        x: Activations,
+        or_else: Rows,
+        others_wait: bool,
     ) -> bool:
         """Whether the lean step took them. If not, the host has taken the rows `or_else`."""
-        is_lean = bool(attempt(LEAN_STEP, self._wants_prompts, prompts, x))
+        is_lean = bool(attempt(LEAN_STEP, self._wants_prompts, prompts, x, others_wait))
         if is_lean and checks.is_needed(LEAN_STEP):
             kind = attempt(LEAN_STEP, layer_checks.kind_of, self.layer, beside, prompts, x)
             if kind and attempt(LEAN_STEP, CHECKS.is_due, LEAN_STEP, (self, kind), x.out):
@@ -315,7 +322,7 @@ class LayerCore:
 
     # The lean step
 
-    def _wants_prompts(self, prompts: Prompts, x: Activations) -> bool:
+    def _wants_prompts(self, prompts: Prompts, x: Activations, others_wait: bool) -> bool:
         layer, plan = self.layer, self.lean
         if not plan or not layer.may_bypass(LEAN_STEP):
             return False
@@ -325,7 +332,7 @@ class LayerCore:
             self._prefill(prompts._replace(slots=torch.full_like(prompts.slots, PADDING)), x)
             return False
         wins = plan.wins.at(prompts.rows * layer.facts.shape.HV)
-        return wins and not prompts_policy.host_is_faster(layer.facts, prompts)
+        return wins and not prompts_policy.host_is_faster(layer.facts, prompts, others_wait)
 
     def _run_beside_stock(
         self,

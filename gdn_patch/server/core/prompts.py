@@ -41,12 +41,12 @@ def wins(layer: LayerFacts, device: torch.device | Gpu) -> Ranges[bool]:
     return ours_runs(kernels.prefill.schedules.PREFILL, layer.shape, device)
 
 
-def host_is_faster(layer: LayerFacts, prompts: Prompts) -> bool:
-    """By FlashInfer's times in docs/performance.md."""
+def host_is_faster(layer: LayerFacts, prompts: Prompts, others_wait: bool) -> bool:
+    """By FlashInfer's times in docs/performance.md. Others wait if the step has decoding rows."""
     heads, length = prompts.rows * layer.shape.HV, prompts.tokens / prompts.rows
     # It wins once the heads fill the GPU, and where it splits a long prompt among few heads. At 32
     # ours is a little faster, but lengthens the other users' longest gap: docs/lean-step.md.
-    has_few_heads = heads < 32 or (heads == 32 and not prompts.are_alone)
+    has_few_heads = heads < 32 or (heads == 32 and others_wait)
     wins = heads >= 96 or (has_few_heads and length >= _LONG_CHUNK)
     # Only then is the GPU busy for longer than the host's Python, which is four times ours.
     is_large = prompts.tokens >= max(4096, 5e8 / (layer.hidden_size * layer.shape.HV))

@@ -45,7 +45,6 @@ class Prompts(NamedTuple):
     has_state: Tensor
     checkpoint_offsets: Tensor | None = None
     checkpoint_slots: Tensor | None = None
-    are_alone: bool = False  # no decoding row waits for them
 
 
 class Drafts(NamedTuple):

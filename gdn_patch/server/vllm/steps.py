@@ -49,7 +49,7 @@ def _prompts(metadata: Any) -> Prompts:
         metadata.non_spec_query_start_loc[first : end + 1],
         metadata.has_initial_state[first:end],
         *(table[first:end] for table in checkpoints),
-    )._replace(are_alone=not (metadata.num_decodes or metadata.num_spec_decodes))
+    )
 
 
 def _drafts(metadata: Any) -> Drafts:
