@@ -31,6 +31,8 @@ MOST_SHARED |= {"cuda 90": 227 << 10, "cuda 100": 227 << 10}
 ON_THE_OLDEST_TRITON = pytest.mark.skipif(
     not triton.__version__.startswith("3.6."), reason="CI runs it on Triton 3.6"
 )
+IS_THOROUGH = bool(os.environ.get("ALL_SHORTLISTS"))
+ON_REQUEST = pytest.mark.skipif(not IS_THOROUGH, reason="too slow for CI: set ALL_SHORTLISTS=1")
 
 pytestmark = pytest.mark.xdist_group("compiler")
 
@@ -48,8 +50,8 @@ def compiler():
     [
         ("cuda 90", "first"),
         pytest.param("cuda 90", "odd", marks=ON_THE_OLDEST_TRITON),
-        pytest.param("cuda 90", "last", marks=pytest.mark.gpu),  # these two are too slow for CI
-        pytest.param("hip gfx942", "odd", marks=pytest.mark.gpu),
+        pytest.param("cuda 90", "last", marks=ON_REQUEST),
+        pytest.param("hip gfx942", "odd", marks=ON_REQUEST),
         # To save time, each of these pairs shares the layers.
         *[("cuda 121", "first"), ("cuda 120", "last")],
         *[("cuda 86", "last"), ("cuda 100", "first")],
@@ -79,7 +81,7 @@ def test_every_schedule_compiles_to_sound_code(compiler, target, kind):
 
 # ALL_SHORTLISTS=1 takes every target with every model, in about 20 minutes.
 SHORTLISTS = ["80 0.8B step prefill deferred", "89 35B-A3B packed moe"]
-if os.environ.get("ALL_SHORTLISTS"):
+if IS_THOROUGH:
     SHORTLISTS = [f"{arch} {model}" for arch, model in itertools.product(ARCHES, MODELS)]
 
 

@@ -175,7 +175,8 @@ def gdn_decode_prefill_scan_kernel(
     out_ptr += head * V
 
     if is_live(slot, first_slot, slots) & (end > start):
-        tile_ptr = state_ptr + (head * V + rows[:, None]) * K + columns
+        state_ptr += (head * V + first_row) * K
+        tile = tl.arange(0, ROWS)[:, None] * K + columns
         inside = (rows[:, None] < V) & (columns < K)
         scales = IS_FP16 and needs_scaling(workspace_ptr, (start, cut, end), head, K, SCRATCH)
         handover = start + (end - start) * lead // 100
@@ -183,9 +184,10 @@ def gdn_decode_prefill_scan_kernel(
         # Two copies of the walk, so that the usual one pays nothing for the other's registers.
         for SCALED in tl.static_range(1 + IS_FP16):
             if not IS_FP16 or scales == SCALED:
-                state = tl.load(tile_ptr + slot * state_stride, inside & resumes, other=0.0)
+                state = tl.load(state_ptr + slot * state_stride + tile, inside & resumes, other=0.0)
                 state = state.to(tl.float32)
-                for part in range((cut == start).to(tl.int32), 2):
+                # Hoisted out of this loop, the stores' addresses would hold registers throughout.
+                for part in tl.range((cut == start).to(tl.int32), 2, disable_licm=True):
                     stop, begin = tl.where(part == 0, cut, end), tl.where(part == 0, start, cut)
                     middle = begin + tl.cdiv(tl.maximum(handover - begin, 0), CHUNK) * CHUNK
                     middle = tl.minimum(middle, stop)
@@ -204,7 +206,7 @@ def gdn_decode_prefill_scan_kernel(
                     is_wanted = ((part == 1) | (target != slot)) & ~is_lead
                     if is_wanted & is_live(target, first_slot, slots):
                         stored = rounded(state, state_ptr.dtype.element_ty)
-                        tl.store(tile_ptr + target * state_stride, stored, inside)
+                        tl.store(state_ptr + target * state_stride + tile, stored, inside)
                         share = tl.program_id(0) % (HV * PARTS)
                         channels = share * CHANNELS + tl.arange(0, CHANNELS)
                         _store_history(
