@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support.envs import NO_TUNING
 
 # Not the table that `tune` may have stored on this machine.
 os.environ["GDN_DECODE_TUNING"] = NO_TUNING
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores Ctrl-C
 machine.prepare()  # without a GPU, turns on Triton's interpreter before any kernel is defined
 gc.freeze()  # so that collections skip all of torch
 interpreter = importlib.import_module("support.interpreter")  # only now: it imports Triton

@@ -96,9 +96,7 @@ def test_a_release_without_a_start_up_block_is_refused_at_once(make_env):
 
 
 @pytest.mark.download
-def test_ctrl_c_does_not_wait_for_an_engine(make_env, monkeypatch, tmp_path, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_ctrl_c_does_not_wait_for_an_engine(make_env, monkeypatch, tmp_path):
     may_end, has_ended = threading.Event(), threading.Event()
 
     def engine(*_):

@@ -114,10 +114,8 @@ def test_stock_gets_replay_wherever_it_accepts_that(changes, flags, refused):
     assert [setups.stock_refuses_replay(reading, each) for each in releases] == refused
 
 
-def test_ctrl_c_is_never_raised_inside_the_clients_code(request):
+def test_ctrl_c_is_never_raised_inside_the_clients_code():
     seen = queue.Queue()
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     async def work():
         try:
