@@ -9,6 +9,7 @@ from torch import Tensor
 from gdn_decode.launch import INTERPRETED
 
 FEW_ROWS = 3
+_PARTS = 8  # compared at once, a pool of states would need two more copies in float64
 
 
 class Error(NamedTuple):
@@ -42,7 +43,8 @@ def error_limit(dtype: torch.dtype) -> float:
 
 def worst_head_error(got: Tensor, exact: Tensor, head_dims: int, extra: float = 0) -> Error:
     """The largest |got - exact| / |exact| of a head, which spans the last `head_dims` axes."""
-    difference = (got.double() - exact).flatten(-head_dims).norm(dim=-1)
+    parts = zip(got.chunk(_PARTS), exact.chunk(_PARTS), strict=True)
+    difference = torch.cat([(x.double() - y).flatten(-head_dims).norm(dim=-1) for x, y in parts])
     size = exact.flatten(-head_dims).norm(dim=-1).clamp_min(1e-30)
     return Error((difference / size).max().item(), error_limit(got.dtype) + extra)
 
