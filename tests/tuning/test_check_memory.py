@@ -31,7 +31,8 @@ class PeakMemory(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", ["packed", "tokens"])  # a slot for each request, or each token
+# A slot for each request, a slot for each token, and the largest check: rings over several steps.
+@pytest.mark.parametrize("name", ["packed", "tokens", "verify"])
 def test_a_check_of_the_4bs_heads_fits(name, monkeypatch):
     (record, variant), layer = records.VARIANTS[name], Layer(16, 32)
     monkeypatch.setattr(record, "function", record.reference)  # the interpreter would take minutes
